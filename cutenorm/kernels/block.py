@@ -1,0 +1,186 @@
+"""The load, reduce and store steps that the forward and backward kernels share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from cutlass import Int32, Int64, cute
+
+from .convert import pack
+from .dsl import SharedMemory, Value, Vector, both, elements, loop, ptx, registers, vector_of, when
+from .geometry import Arguments, Piece, Place, Row, coordinates
+from .movers import Context, Mover, Pending, ScalarMover, StagedMover, VectorMover
+from .reduce import Merge, State, TeamReducer
+from .shifted import ShiftedMover
+from .transposed import TransposedMover
+from ..spec import Access, NormSpec, Operand, Target
+from ..tiling import Tiling, is_staged
+
+
+def follow_previous_kernel(target: Target) -> None:
+    """Waits until the previous kernel's writes are visible, then lets the next kernel start loading."""
+    if target.dependent_launch:
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+
+
+class Block:
+    """One thread's view of its block: where its rows are, and a mover for each operand."""
+
+    def __init__(self, spec: NormSpec, tiling: Tiling, target: Target, arguments: Arguments, shared: SharedMemory):
+        self.spec, self.tiling, self.target, self.arguments, self.shared = spec, tiling, target, arguments, shared
+        self.place = Place(tiling)
+        self.context = Context(arguments, tiling, self.place, shared)
+        self.reducer = TeamReducer(self.context)
+        self.segment = coordinates(Int64(self.place.unit), range(spec.segment_axes), arguments)
+        self.scalars: dict[str, ScalarMover] = {}
+        self.movers: dict[str, Mover] = {}
+        self.spare_tiles: list[TransposedMover] = []
+        for operand in spec.operands:
+            if operand.access is Access.SCALAR:
+                self.scalars[operand.name] = ScalarMover(operand, self.context, is_staged(spec, operand, tiling))
+            else:
+                self.movers[operand.name] = self.mover_for(operand)
+
+    def mover_for(self, operand: Operand) -> Mover:
+        if operand.access.transposed:
+            spare = [tile for tile in self.spare_tiles if operand.written and tile.itemsize == operand.itemsize]
+            mover = TransposedMover(operand, self.context, self.spec.width, spare[0] if spare else None)
+            if spare:
+                self.spare_tiles.remove(spare[0])
+            if not operand.written:
+                self.spare_tiles.append(mover)
+            return mover
+        if is_staged(self.spec, operand, self.tiling):
+            return StagedMover(operand, self.context)
+        kinds = {Access.VECTOR: VectorMover, Access.SHIFTED: ShiftedMover, Access.STRIDED: Mover}
+        return kinds[operand.access](operand, self.context)
+
+    def piece(self, round_index: Value = 0) -> Piece:
+        return Piece(self.spec.width, self.tiling, self.place, round_index)
+
+    def row(self, tile: Value, slot: Value, index: int = 0) -> Row:
+        number = Int64(tile) * self.tiling.tile_rows + Int64(slot)
+        grid_is_exact = self.spec.kernel == "forward" and self.tiling.tile_rows == 1
+        inner = coordinates(number, range(self.spec.segment_axes, self.spec.axes), self.arguments)
+        return Row(self.segment + inner, grid_is_exact or number < self.arguments["rows"], index, slot)
+
+    def rows(self, tile: Value, pass_index: Value = 0) -> list[Row]:
+        """The rows that this thread holds at once."""
+        held, groups = self.tiling.rows_per_thread, self.tiling.groups
+        return [self.row(tile, (pass_index * held + index) * groups + self.place.group, index) for index in range(held)]
+
+    @contextmanager
+    def passes(self, tile: Value) -> Iterator[list[Row]]:
+        """Goes over a tile's rows. Transposed operands are copied in before, and out after."""
+        tiles = [mover for mover in self.movers.values() if isinstance(mover, TransposedMover)]
+        for mover in tiles:
+            if not mover.operand.written:
+                mover.fill(partial(self.row, tile))
+        if tiles:
+            cute.arch.cp_async_commit_group()
+            cute.arch.cp_async_wait_group(0)
+            cute.arch.barrier()
+        with loop(0, self.tiling.passes) as pass_index:
+            yield self.rows(tile, pass_index)
+        if tiles:
+            cute.arch.barrier()
+        for mover in tiles:
+            if mover.operand.written:
+                mover.drain(partial(self.row, tile))
+        if tiles and self.spec.kernel == "backward":
+            cute.arch.barrier()
+
+    def start_copies(self, rows: list[Row], stage: Value) -> None:
+        """Starts the copies of `rows` into a stage of the ring, as one cp.async group."""
+        movers = [mover for mover in self.movers.values() if isinstance(mover, StagedMover)]
+        for row in rows:
+            for mover in movers:
+                mover.start(row, self.piece(), stage)
+            for scalar in self.scalars.values():
+                if scalar.staged:
+                    scalar.start(row, self.piece(), stage)
+        cute.arch.cp_async_commit_group()
+
+    def prefetch(self, rows: list[Row]) -> None:
+        """Asks for the inputs in the L2 cache. That is coherent, so it is safe while the previous kernel runs."""
+        piece = self.piece()
+        for mover in self.movers.values():
+            if mover.operand.written or mover.operand.access not in (Access.VECTOR, Access.SHIFTED):
+                continue
+            for row in rows if mover.operand.axes > self.spec.segment_axes else [Row(self.segment)]:
+                for k in range(self.tiling.chunks):
+                    with when(both(row.valid, piece.holds(k))):
+                        ptx("prefetch.global.L2 [{$r0}];", read_only_args=[mover.address(row, piece.column(k))])
+
+
+class Part:
+    """The chunks of some rows that a thread holds in one round, fetched once and converted when first read."""
+
+    def __init__(self, block: Block, rows: list[Row], piece: Piece, stage: Value = 0) -> None:
+        self.block, self.rows, self.piece, self.stage = block, rows, piece, stage
+        self.pending: dict[tuple[str, int, int], Pending] = {}
+        self.values: dict[tuple[str, int, int], Vector] = {}
+        self.chunks = range(block.tiling.chunks)
+
+    def fetch(self, name: str, row: Row, k: int) -> tuple[str, int, int]:
+        mover = self.block.movers[name]
+        if mover.operand.axes <= self.block.spec.segment_axes:
+            row = Row(self.block.segment)
+        key = (name, row.index, k)
+        if key not in self.pending:
+            if isinstance(mover, StagedMover):
+                self.pending[key] = mover.fetch_staged(row, self.piece, k, self.stage)
+            else:
+                self.pending[key] = mover.fetch(row, self.piece, k)
+        return key
+
+    def request(self, *names: str) -> None:
+        """Puts the loads of these operands, where the variant has them, in flight."""
+        for name in filter(self.block.spec.has, names):
+            for row in self.rows:
+                for k in self.chunks:
+                    self.fetch(name, row, k)
+
+    def forget_staged(self) -> None:
+        """Frees registers: what waits in shared memory is read again when it is next needed."""
+        for key in [key for key in self.pending if isinstance(self.block.movers[key[0]], StagedMover)]:
+            del self.pending[key]
+            self.values.pop(key, None)
+
+    def share(self, other: "Part") -> None:
+        """Takes over what `other` has fetched already."""
+        self.pending.update(other.pending)
+
+    def read(self, name: str, row: Row, k: int) -> Vector:
+        key = self.fetch(name, row, k)
+        if key not in self.values:
+            self.values[key] = self.pending[key]()
+        return self.values[key]
+
+    def write(self, name: str, row: Row, k: int, values: Vector) -> None:
+        if mover := self.block.movers.get(name):
+            mover.store(row, self.piece, k, pack(values, mover.operand.dtype, self.block.target.fp8_convert))
+
+
+class Sweep:
+    """Goes over whole rows. They are loaded once if they fit on the chip, and round by round each time if not."""
+
+    def __init__(self, block: Block, rows: list[Row], load: Callable[[Piece], Part]) -> None:
+        self.block, self.rows, self.load = block, rows, load
+        self.resident = load(block.piece()) if block.tiling.rounds == 1 else None
+
+    @contextmanager
+    def parts(self) -> Iterator[Part]:
+        with loop(0, self.block.tiling.rounds, dtype=Int32) as round_index:
+            yield self.resident or self.load(self.block.piece(round_index))
+
+    def reduce(self, summarise: Callable[[Part, Row], State], merge: Merge, size: int) -> list[State]:
+        """For each row, the merge of the `size` numbers that `summarise` gives for every thread's part of it."""
+        if self.resident:
+            return self.block.reducer.reduce([summarise(self.resident, row) for row in self.rows], merge)
+        totals = [registers(size) for _ in self.rows]
+        with self.parts() as part:
+            for row, total in zip(self.rows, totals, strict=True):
+                total.store(vector_of(merge(elements(total.load()), summarise(part, row))))
+        return self.block.reducer.reduce([elements(total.load()) for total in totals], merge)

@@ -1,0 +1,89 @@
+"""Conversions between fp32 values and the 32-bit words in which every dtype is moved."""
+
+from collections.abc import Sequence
+
+from cutlass import Float32, Int32, cute
+
+from .dsl import Value, Vector, elements, ptx, vector_of
+from ..spec import QUANT_MAX
+
+# Written in PTX so that the compiler cannot move a conversion into the branch that holds its load,
+# where it would wait for that load before the next one is issued.
+UNPACK = {
+    "float32": "mov.b32 {$w0}, {$r0};",
+    "bfloat16": "shl.b32 {$w0}, {$r0}, 16; and.b32 {$w1}, {$r0}, 0xffff0000;",
+    "float16": "{ .reg .b16 a, b; mov.b32 {a, b}, {$r0}; cvt.f32.f16 {$w0}, a; cvt.f32.f16 {$w1}, b; }",
+}
+FP8_PACK = (
+    "{ .reg .b16 a, b; cvt.rn.satfinite.FORMATx2.f32 a, {$r1}, {$r0}; cvt.rn.satfinite.FORMATx2.f32 b, {$r3}, {$r2};"
+    " mov.b32 {$w0}, {a, b}; }"
+)
+PACK = {
+    "bfloat16": "cvt.rn.bf16x2.f32 {$w0}, {$r1}, {$r0};",
+    "float16": "cvt.rn.f16x2.f32 {$w0}, {$r1}, {$r0};",
+    "float8_e4m3fn": FP8_PACK.replace("FORMAT", "e4m3"),
+    "float8_e5m2": FP8_PACK.replace("FORMAT", "e5m2"),
+    "int8": (
+        "{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, {$r0}; cvt.rni.s32.f32 b, {$r1}; cvt.rni.s32.f32 c, {$r2};"
+        " cvt.rni.s32.f32 d, {$r3}; cvt.pack.sat.s8.s32.b32 c, d, c, 0; cvt.pack.sat.s8.s32.b32 {$w0}, b, a, c; }"
+    ),
+}
+FP8_MANTISSA_AND_BIAS = {"float8_e4m3fn": (3, 7), "float8_e5m2": (2, 15)}
+
+
+def unpack_word(word: Value, dtype: str) -> list[Value]:
+    if dtype == "float32":
+        return [ptx(UNPACK[dtype], write_only_types=[Float32], read_only_args=[word])]
+    return list(ptx(UNPACK[dtype], write_only_types=[Float32, Float32], read_only_args=[word]))
+
+
+def unpack(words: Sequence[Value], dtype: str) -> Vector:
+    return vector_of([value for word in words for value in unpack_word(word, dtype)])
+
+
+def pack(values: Vector, dtype: str, fp8_convert: bool = True) -> list[Value]:
+    """Rounds to nearest even. The 8-bit dtypes saturate."""
+    if dtype == "float32":
+        return elements(values.bitcast(Int32))
+    if dtype in FP8_MANTISSA_AND_BIAS and not fp8_convert:
+        codes = elements(fp8_codes(values, dtype))
+        return [join(codes[first : first + 4], 1) for first in range(0, len(codes), 4)]
+    scalars, per_word = elements(values), 4 if dtype in QUANT_MAX else 2
+    return [
+        ptx(PACK[dtype], write_only_types=[Int32], read_only_args=scalars[first : first + per_word])
+        for first in range(0, len(scalars), per_word)
+    ]
+
+
+def rounded(values: Vector, dtype: str | None) -> Vector:
+    return values if dtype is None or dtype == "float32" else unpack(pack(values, dtype), dtype)
+
+
+def join(parts: Sequence[Value], itemsize: int) -> Value:
+    """One word from zero-extended elements, lowest address first."""
+    word = parts[0]
+    for index, part in enumerate(parts[1:], 1):
+        word = word | (part << (8 * itemsize * index))
+    return word
+
+
+def element_bits(words: Sequence[Value], index: int, itemsize: int) -> Value:
+    """A word whose low bytes are element `index`."""
+    word, byte = divmod(index * itemsize, 4)
+    return words[word] >> (8 * byte) if byte else words[word]
+
+
+def fp8_codes(values: Vector, dtype: str) -> Vector:
+    """What cvt.rn.satfinite gives, in integer arithmetic, for cards that lack the instruction."""
+    mantissa, bias = FP8_MANTISSA_AND_BIAS[dtype]
+    dropped = 23 - mantissa
+    bits = values.bitcast(Int32)
+    size = (bits & 0x7FFFFFFF).bitcast(Float32)
+    size = cute.where(size > QUANT_MAX[dtype], QUANT_MAX[dtype], size)
+    size_bits = size.bitcast(Int32)
+    ties_to_even = ((size_bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)
+    normal = ((size_bits + ties_to_even) >> dropped) - ((127 - bias) << mantissa)
+    # Adding a number whose last bit is worth one subnormal step makes the adder do the rounding.
+    subnormal = (size + 2.0 ** (dropped + 1 - bias)).bitcast(Int32) & 0x7F
+    code = cute.where(size < 2.0 ** (1 - bias), subnormal, normal)
+    return cute.where(size_bits > 0x7F800000, 0x7F, code) | ((bits >> 24) & 0x80)

@@ -1,0 +1,24 @@
+"""torch.ops.cutenorm.<name> for the public functions. A released schema may only gain arguments that have defaults."""
+
+from . import functional
+from .ops.library import define_composite
+
+KEYWORDS = (
+    "float weight_offset=0.0, ScalarType? round_to=None, ScalarType? out_dtype=None, int dim=-1, Tensor? gate=None, "
+    'str gate_activation="silu", bool gate_first=False'
+)
+RMS = f"Tensor? weight=None, float eps=1e-06, *, Tensor? bias=None, {KEYWORDS}"
+LAYER = f"Tensor? weight=None, Tensor? bias=None, float eps=1e-05, *, {KEYWORDS}"
+SIGNATURES = {
+    "rmsnorm": f"(Tensor x, {RMS}) -> Tensor",
+    "layernorm": f"(Tensor x, {LAYER}) -> Tensor",
+    "add_rmsnorm": f"(Tensor x, Tensor residual, {RMS}, ScalarType? residual_dtype=None) -> (Tensor, Tensor)",
+    "add_layernorm": f"(Tensor x, Tensor residual, {LAYER}, ScalarType? residual_dtype=None) -> (Tensor, Tensor)",
+    "native_layer_norm": (
+        "(Tensor x, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)"
+    ),
+    "transpose": "(Tensor x) -> Tensor",
+}
+
+for name, signature in SIGNATURES.items():
+    define_composite(name, signature, getattr(functional, name))

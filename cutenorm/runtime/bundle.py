@@ -1,0 +1,72 @@
+"""Bundles: zip files of cubins for hosts that have no compiler. docs/serving.md gives the format."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from .cubin import Cubin, entry_name, source_hash
+from ..tiling import Variant
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+REBUILD = "Build it again with `python -m cutenorm compile`"
+
+
+class BundleError(RuntimeError):
+    """A bundle is damaged, does not match this cutenorm, or lacks a kernel that a call needs."""
+
+
+def write_bundle(path: Path, cubins: Mapping[Variant, Cubin], command: str) -> None:
+    entries = {entry_name(variant): cubin for variant, cubin in cubins.items()}
+    manifest = {"format": FORMAT_VERSION, "source": source_hash(), "command": command, "kernels": sorted(entries)}
+    draft = path.with_name(f"{path.name}.draft")
+    with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(MANIFEST, json.dumps(manifest, indent=1))
+        for name, cubin in sorted(entries.items()):
+            archive.writestr(name, cubin.to_bytes())
+    draft.replace(path)
+
+
+class Bundle:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        manifest = self.manifest()
+        if manifest.get("format") != FORMAT_VERSION:
+            raise BundleError(f"{path} has bundle format {manifest.get('format')}, not {FORMAT_VERSION}. {REBUILD}.")
+        self.command: str = manifest.get("command", "")
+        self.names = frozenset(manifest.get("kernels", ()))
+        if manifest.get("source") != source_hash():
+            raise BundleError(
+                f"{path} was built from kernel source {manifest.get('source')}, and this cutenorm has {source_hash()}. "
+                f"Build it again with this version: `{self.command}`."
+            )
+
+    def member(self, name: str) -> bytes:
+        # Opened for each read: forked workers would share the offset of a file that stayed open.
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                return archive.read(name)
+        except OSError as error:
+            raise BundleError(f"cannot read the bundle {self.path}: {error.strerror}. {REBUILD}.") from error
+        except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, NotImplementedError) as error:
+            raise self.damaged(error) from error
+
+    def damaged(self, cause: object) -> BundleError:
+        return BundleError(f"{self.path} is damaged or is not a cutenorm bundle ({cause}). {REBUILD}.")
+
+    def manifest(self) -> dict:
+        try:
+            return dict(json.loads(self.member(MANIFEST)))
+        except (ValueError, TypeError) as error:
+            raise self.damaged(error) from error
+
+    def read(self, variant: Variant) -> Cubin | None:
+        return self.cubin(entry_name(variant)) if entry_name(variant) in self.names else None
+
+    def cubin(self, name: str) -> Cubin:
+        try:
+            return Cubin.from_bytes(self.member(name))
+        except ValueError as error:
+            raise self.damaged(f"{name}: {error}") from error

@@ -1,0 +1,66 @@
+"""What a plan asks of the card that it is for. A `Recorder` stands in for one while a bundle is made."""
+
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Protocol
+
+import torch
+
+from . import sources
+from .driver import Kernel
+from ..spec import Target
+from ..tiling import Variant
+
+
+class Device(Protocol):
+    target: Target
+
+    def pick(self, candidates: Sequence[Variant]) -> Variant:
+        """One of several variants that give the same results, listed fastest first."""
+
+    def resident_clusters(self, variant: Variant) -> int:
+        """The size of a persistent grid."""
+
+
+class Card:
+    def __init__(self, index: int) -> None:
+        properties = torch.cuda.get_device_properties(index)
+        self.target = Target.named(f"sm_{properties.major}{properties.minor}")
+        self.multiprocessors: int = properties.multi_processor_count
+        self.kernels: dict[Variant, Kernel] = {}
+        self.picked: dict[Variant, Variant] = {}
+        self.lock = threading.Lock()
+
+    def pick(self, candidates: Sequence[Variant]) -> Variant:
+        with self.lock:
+            if self.picked.get(candidates[0]) not in candidates:
+                variant, cubin = sources.find(candidates)
+                if variant not in self.kernels:
+                    self.kernels[variant] = Kernel(cubin, variant.threads, variant.cluster)
+                self.picked[candidates[0]] = variant
+            return self.picked[candidates[0]]
+
+    def resident_clusters(self, variant: Variant) -> int:
+        resident = self.kernels[variant].resident_clusters(self.multiprocessors)
+        wanted = (variant.tiling.blocks_per_sm if variant.tiling else 0) * self.multiprocessors // variant.cluster
+        return min(resident, wanted or resident)
+
+
+card = cache(Card)
+
+
+class Recorder:
+    """Notes the variants that calls on meta tensors would run on `target`, and those that could replace them."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.fastest: dict[Variant, None] = {}  # dicts keep the order of first use
+        self.general: dict[Variant, None] = {}
+
+    def pick(self, candidates: Sequence[Variant]) -> Variant:
+        self.fastest[candidates[0]] = self.general[candidates[-1]] = None
+        return candidates[0]
+
+    def resident_clusters(self, variant: Variant) -> int:
+        return 1

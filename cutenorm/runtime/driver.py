@@ -1,0 +1,101 @@
+"""The CUDA driver, through cuda-python. No other module imports it."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from .cubin import Cubin
+from ..spec import Parameter
+
+SUCCESS = cuda.CUresult.CUDA_SUCCESS
+launch_kernel = cuda.cuLaunchKernelEx
+Grid = tuple[int, int]
+MAX_GRID = 2**31 - 1
+
+
+def checked(result: tuple[Any, ...], doing: str) -> Any:
+    if result[0] != SUCCESS:
+        raise RuntimeError(f"cutenorm: the CUDA driver reported {result[0].name} while {doing}")
+    return result[1] if len(result) > 1 else None
+
+
+def ensure_context(device_index: int) -> None:
+    """A thread in which torch has not yet called CUDA has no current context."""
+    if not int(checked(cuda.cuCtxGetCurrent(), "reading the context")):
+        device = checked(cuda.cuDeviceGet(device_index), "finding the device")
+        checked(cuda.cuCtxSetCurrent(checked(cuda.cuDevicePrimaryCtxRetain(device), "making a context")), "setting it")
+
+
+def driver_version() -> str:
+    version = checked(cuda.cuDriverGetVersion(), "reading its version")
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+class Kernel:
+    """A cubin, loaded into the current context for the life of the process."""
+
+    def __init__(self, cubin: Cubin, threads: int, cluster: int) -> None:
+        self.threads, self.cluster, self.shared_memory = threads, cluster, cubin.shared_memory
+        doing = f"loading a kernel; this driver (CUDA {driver_version()}) may be too old for the compiler that built it"
+        module = checked(cuda.cuModuleLoadData(cubin.image), doing)
+        self.function = checked(cuda.cuModuleGetFunction(module, cubin.symbol.encode()), doing)
+        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(cuda.cuFuncSetAttribute(self.function, limit, self.shared_memory), "reserving shared memory")
+
+    def configuration(self, grid: Grid, dependent: bool) -> Any:
+        if grid[0] > MAX_GRID:
+            raise ValueError(f"x has too many rows: it needs {grid[0]} thread blocks, and a launch has {MAX_GRID}")
+        attributes = []
+        if dependent:
+            attribute = cuda.CUlaunchAttribute()
+            attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            attributes.append(attribute)
+        if self.cluster > 1:
+            attribute = cuda.CUlaunchAttribute()
+            attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = self.cluster, 1, 1
+            attributes.append(attribute)
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.sharedMemBytes = self.shared_memory
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+    def resident_clusters(self, multiprocessors: int) -> int:
+        """How many clusters (blocks, where there are none) can run at once."""
+        if self.cluster > 1:
+            config = self.configuration((self.cluster, 1), dependent=False)
+            return checked(cuda.cuOccupancyMaxActiveClusters(self.function, config), "asking for the occupancy")
+        blocks = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(self.function, self.threads, self.shared_memory)
+        return multiprocessors * checked(blocks, "asking for the occupancy")
+
+
+class Launcher:
+    """A launch with everything filled in but its addresses and stream. It belongs to one thread."""
+
+    def __init__(
+        self, kernel: Kernel, grid: Grid, dependent: bool, parameters: Sequence[Parameter], values: Sequence[float]
+    ) -> None:
+        """`values` are those of the last parameters; the ones before them are the addresses."""
+        codes = [code for _, code in parameters]
+        addresses = len(codes) - len(values)
+        self.buffer = ctypes.create_string_buffer(struct.pack("".join(codes), *[0] * addresses, *values))
+        starts = accumulate(map(struct.calcsize, codes[:-1]), initial=ctypes.addressof(self.buffer))
+        self.table = (ctypes.c_void_p * len(codes))(*starts)
+        self.table_address = ctypes.addressof(self.table)
+        self.pack = struct.Struct(f"{addresses}Q").pack_into
+        self.function, self.config, self.stream = kernel.function, kernel.configuration(grid, dependent), 0
+
+    def launch(self, addresses: Sequence[int], stream: int) -> None:
+        if stream != self.stream:
+            self.config.hStream, self.stream = cuda.CUstream(stream), stream
+        self.pack(self.buffer, 0, *addresses)
+        result = launch_kernel(self.config, self.function, self.table_address, 0)
+        if result[0] != SUCCESS:
+            checked(result, "launching a kernel")

@@ -1,0 +1,145 @@
+"""The launches that a forward, a backward or a transpose takes, worked out from its tensors."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from .device import Device
+from .layout import Layout, View, dtype_name
+from .. import tiling as tilings
+from ..spec import VECTOR_BYTES, Access, FinishSpec, Formula, NormSpec, TransposeSpec
+from ..tiling import FINISH_COLUMNS, Tiling, Variant, ceil_div, chunk_elements, partials_pitch, transpose_tile
+
+# The variant that stands in for all others in a bundle takes any strides over this many leading axes.
+GENERAL_AXES = 4
+PARAMETERS = ("weight", "bias")
+PARAMETER_GRADIENTS = ("dweight", "dbias")
+
+
+@dataclass(frozen=True)
+class Launch:
+    variant: Variant
+    grid: tuple[int, int]
+    tensors: Sequence[str]  # whose addresses are the first parameters
+    values: Mapping[str, float]  # the other parameters
+
+
+@dataclass(frozen=True)
+class Schedule:
+    launches: Sequence[Launch]
+    workspaces: Mapping[str, int] = field(default_factory=dict)  # fp32 elements, by name
+    dependent_launch: bool = True
+
+
+def norm_variant(base: NormSpec, layout: Layout, device: Device) -> tuple[Variant, Tiling, Layout]:
+    """Picks among the exact variant, one that needs less shared memory, and the general one."""
+    few_rows = tilings.has_few_rows(layout.rows, base.width)
+
+    def candidate(layout: Layout, accesses: Sequence[Access], general: bool) -> Variant:
+        operands = []
+        for view, access in zip(layout.views, accesses, strict=True):
+            shared = view.name in PARAMETERS and (base.kernel == "backward" or not general)
+            shared |= view.name in PARAMETER_GRADIENTS or (view.name == "scale" and base.formula.scaling in ("number", "tensor"))
+            operands.append(layout.operand(view, access, shared))
+        spec = replace(base, operands=tuple(operands), axes=len(layout.sizes), segment_axes=layout.segment_axes)
+        return Variant(spec, device.target, tilings.tiling_for(spec, device.target, few_rows and not general))
+
+    exact = [layout.access(view, base.width, chunk_elements(base.row_dtype)) for view in layout.views]
+    frugal = [
+        Access.STRIDED if access.transposed or (access is Access.SHIFTED and view.written) else access
+        for view, access in zip(layout.views, exact, strict=True)
+    ]
+    fastest = candidate(layout, exact, False)
+    fastest = fastest if fastest.tiling else candidate(layout, frugal, False)
+    padded = layout.padded(GENERAL_AXES)
+    variant = device.pick([fastest, candidate(padded, [view.access or Access.STRIDED for view in layout.views], True)])
+    assert variant.tiling is not None
+    return variant, variant.tiling, layout if variant == fastest else padded
+
+
+def views_of(read: Mapping[str, Tensor], written: Mapping[str, Tensor], scaling: str | None = None) -> list[View]:
+    fixed = {"mean": Access.SCALAR, "rstd": Access.SCALAR, "scale": Access.STRIDED if scaling == "block" else Access.SCALAR}
+    x, views = read["x"], []
+    for name, tensor in {**read, **written}.items():
+        if name == "scale" and name in read:
+            tensor = tensor.view(())
+        views.append(View.of(name, tensor, x.dim(), name in written, fixed.get(name)))
+    return views
+
+
+def forward_schedule(
+    read: Mapping[str, Tensor], written: Mapping[str, Tensor], formula: Formula, numbers: Mapping[str, float], device: Device
+) -> Schedule:
+    x = read["x"]
+    base = NormSpec("forward", x.shape[-1], dtype_name(written.get("sum", x).dtype), formula, ())
+    layout = Layout.merged(x.shape[:-1], views_of(read, written, formula.scaling))
+    variant, tiling, layout = norm_variant(base, layout, device)
+    grid = (ceil_div(layout.rows, tiling.tile_rows) * tiling.cluster, 1)
+    return Schedule([Launch(variant, grid, [view.name for view in layout.views], {**layout.values(), **numbers})])
+
+
+def partials_view(name: str, gradient: Tensor, shape: Sequence[int], segments: Sequence[int]) -> View:
+    """The workspace is [the gradient's rows][the other segments][splits][pitch]. Strides here count its last two."""
+    own = [1] * (len(shape) + 1 - gradient.dim()) + list(gradient.shape[:-1])
+    order = sorted(segments, key=lambda axis: own[axis] == 1)
+    strides = [0] * len(shape)
+    for position, axis in enumerate(order):
+        strides[axis] = math.prod(shape[later] for later in order[position + 1 :])
+    return View(name, "float32", tuple(strides), 4, written=True, access=Access.VECTOR)
+
+
+def backward_schedule(
+    read: Mapping[str, Tensor], written: Mapping[str, Tensor], formula: Formula, numbers: Mapping[str, float], device: Device
+) -> Schedule:
+    *shape, width = read["x"].shape
+    gradients = {name: written[name] for name in PARAMETER_GRADIENTS if name in written}
+    parameters = [*(read[name] for name in PARAMETERS if name in read), *gradients.values()]
+    segments = [
+        axis for axis in range(len(shape))
+        if any(tensor.dim() + axis > len(shape) and tensor.shape[axis - len(shape) - 1] > 1 for tensor in parameters)
+    ]  # fmt: skip
+    views = views_of(read, {name: tensor for name, tensor in written.items() if name not in gradients})
+    views += [partials_view(name, gradient, shape, segments) for name, gradient in gradients.items()]
+    base = NormSpec("backward", width, dtype_name(read["x"].dtype), formula, ())
+    variant, tiling, layout = norm_variant(base, Layout.merged(shape, views, segments), device)
+
+    splits = max(1, min(device.resident_clusters(variant) // layout.segments, ceil_div(layout.rows, tiling.tile_rows)))
+    pitch, values = partials_pitch(width, tiling), {**layout.values(), **numbers}
+    for name in gradients:
+        for axis in range(layout.segment_axes):
+            values[f"{name}_stride{axis}"] *= 4 * splits * pitch
+    tensors = [f"{view.name}_partials" if view.name in gradients else view.name for view in layout.views]
+    launches = [Launch(variant, (layout.segments * tiling.cluster, splits), tensors, values)]
+    if gradients:
+        launches.append(finish_launch(gradients, layout.segments * splits, pitch, device))
+    return Schedule(launches, {f"{name}_partials": layout.segments * splits * pitch for name in gradients})
+
+
+def finish_launch(gradients: Mapping[str, Tensor], partial_rows: int, pitch: int, device: Device) -> Launch:
+    spec = FinishSpec(tuple(dtype_name(gradient.dtype) for gradient in gradients.values()))
+    width = next(iter(gradients.values())).shape[-1]
+    rows = [gradient.numel() // width for gradient in gradients.values()]
+    values = {"width": width, "pitch": pitch}
+    for index, count in enumerate(rows):
+        values |= {f"rows{index}": count, f"count{index}": partial_rows // count}
+    grid = (max(rows) * ceil_div(width, FINISH_COLUMNS), len(rows))
+    tensors = [tensor for name in gradients for tensor in (f"{name}_partials", name)]
+    return Launch(device.pick([Variant(spec, device.target)]), grid, tensors, values)
+
+
+def transpose_schedule(x: Tensor, device: Device) -> Schedule:
+    """The target, named "y", is contiguous."""
+    *batch, height, width = x.shape
+    view, size = View.of("x", x, x.dim()), x.element_size()
+    row_stride = view.strides[-1]
+    layout = Layout.merged(batch, [replace(view, strides=view.strides[:-1])], reorder=False)
+    aligned = view.step == size and view.is_aligned(VECTOR_BYTES, *view.strides, height * size, width * size)
+    fastest = Variant(TransposeSpec(size, aligned, len(layout.sizes)), device.target)
+    padded = layout.padded(GENERAL_AXES)
+    variant = device.pick([fastest, Variant(TransposeSpec(size, False, len(padded.sizes)), device.target)])
+    assert isinstance(variant.spec, TransposeSpec)
+    layout, side = layout if variant == fastest else padded, transpose_tile(variant.spec)
+    values = {**layout.values(), "height": height, "width": width, "row_stride": row_stride}
+    return Schedule([Launch(variant, (layout.rows * ceil_div(height, side) * ceil_div(width, side), 1), ["x", "y"], values)])

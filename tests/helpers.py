@@ -1,0 +1,108 @@
+"""Inputs in awkward layouts, and checks of a call against the contract."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import cutenorm
+from cutenorm.accuracy import Reference, error_over_bound
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+DTYPES = [BF16, FP16, FP32]
+ROOT = Path(__file__).parent.parent
+
+
+def randn(*shape, device, dtype=BF16, grad=False):
+    return torch.randn(*shape, device=device).to(dtype).requires_grad_(grad)
+
+
+def laid_out(tensor, layout):
+    """The same values in other memory. NaNs lie all around them, so a stray read shows."""
+    *leading, width = tensor.shape
+
+    def nans(*shape):
+        return torch.full(shape, torch.nan, dtype=tensor.dtype, device=tensor.device)
+
+    views = {
+        "dense": lambda: nans(*tensor.shape),
+        "offset": lambda: nans(tensor.numel() + 9)[1:-8].view(tensor.shape),
+        "slice": lambda: nans(*leading, 3 * width)[..., width : 2 * width],
+        "padded": lambda: nans(*leading, width + 8 - width % 8)[..., :width],
+        "every other": lambda: nans(*leading, 2 * width)[..., ::2],
+        "swapped": lambda: nans(*reversed(leading), width).permute(*reversed(range(len(leading))), -1),
+        "columns": lambda: nans(width, *leading).movedim(0, -1),
+    }
+    return views[layout]().copy_(tensor.detach())
+
+
+LAYOUTS = ["dense", "offset", "slice", "padded", "every other", "swapped", "columns"]
+
+
+def assert_within_contract(actual, expected, name="result"):
+    ratio = error_over_bound(actual, expected)
+    assert ratio <= 1, f"{name} is off by {ratio:.3g} times the bound"
+
+
+def call(center, tensors, eps=1e-5, **options):
+    """The public function that takes these tensors. Returns y and sum by name."""
+    named = {name: tensors[name] for name in ("weight", "bias", "gate") if name in tensors}
+    if "residual" in tensors:
+        function = cutenorm.add_layernorm if center else cutenorm.add_rmsnorm
+        y, total = function(tensors["x"], tensors["residual"], eps=eps, **named, **options)
+        return {"y": y, "sum": total}
+    return {"y": (cutenorm.layernorm if center else cutenorm.rmsnorm)(tensors["x"], eps=eps, **named, **options)}
+
+
+def run(center, tensors, eps=1e-5, **options):
+    """The outputs, and with a dy among the tensors, the gradients of the others."""
+    incoming = {name: tensors[f"d{name}"] for name in ("y", "sum") if f"d{name}" in tensors}
+    leaves = {name: t.detach().requires_grad_(bool(incoming)) for name, t in tensors.items() if name not in ("dy", "dsum")}
+    results = call(center, leaves, eps, **options)
+    if incoming:
+        gradients = torch.autograd.grad([results[name] for name in incoming], list(leaves.values()), list(incoming.values()))
+        results |= {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    return results
+
+
+def check(center, tensors, eps=1e-5, **options):
+    results = run(center, tensors, eps, **options)
+    assert results["y"].dtype == (options.pop("out_dtype", None) or tensors["x"].dtype)
+    expected = Reference(center, eps, **options).expected(tensors)
+    for name, result in results.items():
+        assert_within_contract(result, expected[name], name)
+    return results
+
+
+def inputs(rows, width, device, dtype=BF16, names=("x", "weight")):
+    leading = rows if isinstance(rows, tuple) else (rows,)
+    shapes = {name: (width,) if name in ("weight", "bias") else (*leading, width) for name in names}
+    return {name: randn(*shape, device=device, dtype=dtype) for name, shape in shapes.items()}
+
+
+def kernels_of(function):
+    """The names of the kernels that a call launches, once it is warm."""
+    function()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def start_python(code, *arguments, **environment):
+    command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, arguments)]
+    variables = {**os.environ, **{name: str(value) for name, value in environment.items()}}
+    return subprocess.Popen(command, env=variables, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+
+def finish(process, status=0):
+    output = process.communicate(timeout=900)[0]
+    assert process.returncode == status, output
+    return output
+
+
+def python(code, *arguments, status=0, **environment):
+    return finish(start_python(code, *arguments, **environment), status)

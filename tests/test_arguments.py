@@ -1,0 +1,82 @@
+"""Bad arguments get an error that names them, before anything is written."""
+
+import pytest
+import torch
+
+import cutenorm
+from cutenorm import flashinfer
+
+from .helpers import BF16, inputs, randn
+
+BAD_CALLS = {
+    r"weight has shape \(7,\).*\(4, 8\)": lambda x, w: cutenorm.rmsnorm(x, w[:7]),
+    r"weight has shape \(3, 8\).*\(4, 8\)": lambda x, w: cutenorm.rmsnorm(x, w.expand(3, 8)),
+    r"bias has shape \(1, 4, 8\)": lambda x, w: cutenorm.layernorm(x, w, x[None]),
+    "weight is on meta": lambda x, w: cutenorm.rmsnorm(x, w.to("meta")),
+    "weight must be a tensor": lambda x, w: cutenorm.rmsnorm(x, 1e-6),
+    "x must be a tensor, not list": lambda x, w: cutenorm.rmsnorm([1.0]),
+    "x must be a tensor, not None": lambda x, w: cutenorm.rmsnorm(None),
+    "x must be a dense tensor": lambda x, w: cutenorm.rmsnorm(x.to_sparse()),
+    "x's dtype": lambda x, w: cutenorm.rmsnorm(x.int(), w),
+    "x must have at least one axis": lambda x, w: cutenorm.rmsnorm(x[0, 0]),
+    "x has rows of 2147483648": lambda x, w: cutenorm.rmsnorm(x[0, :1].expand(2**31)),
+    "residual has shape": lambda x, w: cutenorm.add_rmsnorm(x, x[:2], w),
+    "residual must be a tensor": lambda x, w: cutenorm.add_rmsnorm(x, None, w),
+    "gate has shape": lambda x, w: cutenorm.rmsnorm(x, gate=w),
+    "gate_activation": lambda x, w: cutenorm.rmsnorm(x, gate=x, gate_activation="relu"),
+    "eps must be finite": lambda x, w: cutenorm.rmsnorm(x, w, -1.0),
+    "eps must be a number": lambda x, w: cutenorm.rmsnorm(x, w, None),
+    "weight_offset": lambda x, w: cutenorm.rmsnorm(x, weight_offset=1.0),
+    "round_to": lambda x, w: cutenorm.rmsnorm(x, round_to=torch.int8),
+    "out_dtype": lambda x, w: cutenorm.rmsnorm(x, out_dtype=torch.float8_e4m3fn),
+    "dim must be": lambda x, w: cutenorm.rmsnorm(x, dim=2),
+    "normalized_shape": lambda x, w: cutenorm.nn.functional.layer_norm(x, (4,)),
+    "^dtype must be": lambda x, w: cutenorm.rmsnorm_quant(x, dtype=BF16),
+    "scale must be one of": lambda x, w: cutenorm.rmsnorm_quant(x, scale="row"),
+    "scale must be finite": lambda x, w: cutenorm.rmsnorm_quant(x, scale=0.0),
+    "scale must hold one": lambda x, w: cutenorm.rmsnorm_quant(x, scale=w.float()),
+    "multiple of 128": lambda x, w: cutenorm.rmsnorm_quant(x, scale="block"),
+    "out has shape": lambda x, w: flashinfer.rmsnorm(x, w, out=x[:2]),
+    "out's dtype": lambda x, w: flashinfer.rmsnorm_quant(x.clone(), x, w, 1.0),
+    "out is written to, but it overlaps x": lambda x, w: flashinfer.rmsnorm(x[:3], w, out=x[1:]),
+    "out is written to, but it overlaps weight": lambda x, w: flashinfer.rmsnorm(x, x[0], out=x),
+    "out is written to, but its strides": lambda x, w: flashinfer.rmsnorm(x, w, out=w.clone().expand(4, 8)),
+    "overlaps residual": lambda x, w: flashinfer.fused_add_rmsnorm(x, x, w),
+    "weight requires a gradient": lambda x, w: flashinfer.fused_add_rmsnorm(x, x.clone(), w.clone().requires_grad_()),
+    "gamma or gemma": lambda x, w: flashinfer.layernorm(x, beta=w),
+    "x must have at least two axes": lambda x, w: cutenorm.transpose(w),
+    "1, 2 or 4 bytes": lambda x, w: cutenorm.transpose(x.double()),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_a_bad_call_names_its_argument_and_the_next_one_works(device, message):
+    x, weight = inputs(4, 8, device).values()
+    before, good = x.clone(), cutenorm.rmsnorm(x, weight)
+    with pytest.raises((TypeError, ValueError, IndexError), match=message):
+        BAD_CALLS[message](x, weight)
+    assert torch.equal(x, before)
+    assert torch.equal(cutenorm.rmsnorm(x, weight), good)
+
+
+@pytest.mark.gpu
+def test_cuda_refuses_float64_and_cpu_weights():
+    x, weight = inputs(4, 8, "cuda").values()
+    cutenorm.rmsnorm(x, weight)
+    with pytest.raises(TypeError, match="x's dtype"):
+        cutenorm.rmsnorm(x.double(), weight)
+    with pytest.raises(ValueError, match="weight is on cpu"):
+        cutenorm.rmsnorm(x, weight.cpu())
+
+
+def test_overlap_is_checked_on_every_call(device):
+    buffer, weight = randn(9, 64, device=device), randn(64, device=device)
+    flashinfer.rmsnorm(buffer[:4], weight, out=buffer[4:8])
+    with pytest.raises(ValueError, match="overlaps x"):
+        flashinfer.rmsnorm(buffer[:4], weight, out=buffer[1:5])
+
+
+def test_other_columns_of_the_same_buffer_are_no_overlap(device):
+    q, k = randn(6, 2, 4, 32, device=device).unbind(1)
+    weight = randn(32, device=device)
+    assert torch.equal(flashinfer.rmsnorm(q, weight, out=k), cutenorm.rmsnorm(q, weight))

@@ -1,0 +1,72 @@
+"""DTensor and FSDP2, with two gloo ranks on the CPU."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+
+import cutenorm
+
+from .helpers import FP32, inputs
+
+
+def check_sharded_norm(mesh, axis, weight_shape, compiled):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    torch.manual_seed(0)
+    *whole, dy = inputs((4, 6), 32, "cpu", FP32, ("x", "residual", "bias", "dy")).values()
+    whole = [tensor.requires_grad_() for tensor in (*whole[:2], torch.randn(weight_shape), whole[2])]
+    per_sample = len(weight_shape) == 3 and axis == 0
+    placements = [Shard(axis), Shard(axis), Shard(0) if per_sample else Replicate(), Replicate()]
+    shards = [distribute_tensor(t.detach(), mesh, [p]).requires_grad_() for t, p in zip(whole, placements, strict=True)]
+    sharded_dy = distribute_tensor(dy, mesh, [Shard(axis)])
+    function = torch.compile(cutenorm.add_layernorm, backend="aot_eager", fullgraph=True) if compiled else cutenorm.add_layernorm
+    if compiled:
+        y = function(*shards)[0]
+        gradients = torch.autograd.grad(y, shards, sharded_dy)
+    else:
+        with CommDebugMode() as communication:
+            y = function(*shards)[0]
+            gradients = torch.autograd.grad(y, shards, sharded_dy)
+        assert communication.get_total_counts() == 0
+    assert y.placements == (Shard(axis),)
+    wanted = cutenorm.add_layernorm(*whole)[0]
+    torch.testing.assert_close([t.full_tensor() for t in (y, *gradients)], [wanted, *torch.autograd.grad(wanted, whole, dy)])
+
+
+def check_a_sharded_row_is_gathered(mesh):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    x = torch.randn(4, 32)
+    with torch.inference_mode():
+        sharded = distribute_tensor(x, mesh, [Shard(1)])
+        torch.testing.assert_close(cutenorm.rmsnorm(sharded).full_tensor(), cutenorm.rmsnorm(x))
+        torch.testing.assert_close(cutenorm.transpose(sharded).full_tensor(), x.t())
+
+
+def check_fsdp(mesh, rank):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    whole = torch.nn.Sequential(cutenorm.nn.LayerNorm(16), torch.nn.Linear(16, 16), cutenorm.nn.RMSNorm(16))
+    sharded, x = fully_shard(copy.deepcopy(whole), mesh=mesh), torch.randn(2, 4, 16)
+    whole(x).sin().mean().backward()
+    sharded(x[rank]).sin().mean().backward()
+    torch.testing.assert_close([p.grad.full_tensor() for p in sharded.parameters()], [p.grad for p in whole.parameters()])
+
+
+def run_rank(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    check_sharded_norm(mesh, 1, (32,), compiled=True)
+    for axis in (0, 1):
+        for weight_shape in ((32,), (4, 1, 32)):
+            check_sharded_norm(mesh, axis, weight_shape, compiled=False)
+    check_a_sharded_row_is_gathered(mesh)
+    check_fsdp(mesh, rank)
+    dist.destroy_process_group()
+
+
+def test_two_ranks(tmp_path):
+    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
