@@ -21,13 +21,12 @@ def check_sharded_norm(mesh, axis, weight_shape, compiled):
     placements = [Shard(axis), Shard(axis), Shard(0) if per_sample else Replicate(), Replicate()]
     shards = [distribute_tensor(t.detach(), mesh, [p]).requires_grad_() for t, p in zip(whole, placements, strict=True)]
     sharded_dy = distribute_tensor(dy, mesh, [Shard(axis)])
-    function = torch.compile(cutenorm.add_layernorm, backend="aot_eager", fullgraph=True) if compiled else cutenorm.add_layernorm
     if compiled:
-        y = function(*shards)[0]
+        y = torch.compile(lambda *all: cutenorm.add_layernorm(*all)[0], backend="aot_eager", fullgraph=True)(*shards)
         gradients = torch.autograd.grad(y, shards, sharded_dy)
     else:
         with CommDebugMode() as communication:
-            y = function(*shards)[0]
+            y = cutenorm.add_layernorm(*shards)[0]
             gradients = torch.autograd.grad(y, shards, sharded_dy)
         assert communication.get_total_counts() == 0
     assert y.placements == (Shard(axis),)
@@ -43,6 +42,14 @@ def check_a_sharded_row_is_gathered(mesh):
         sharded = distribute_tensor(x, mesh, [Shard(1)])
         torch.testing.assert_close(cutenorm.rmsnorm(sharded).full_tensor(), cutenorm.rmsnorm(x))
         torch.testing.assert_close(cutenorm.transpose(sharded).full_tensor(), x.t())
+
+
+def check_frozen_x(mesh):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    x, weight = torch.randn(4, 32), distribute_tensor(torch.ones(32), mesh).requires_grad_()
+    cutenorm.rmsnorm(distribute_tensor(x, mesh, [Shard(0)]), weight).full_tensor().sum().backward()
+    torch.testing.assert_close(weight.grad.full_tensor(), cutenorm.rmsnorm(x).sum(0))
 
 
 def check_fsdp(mesh, rank):
@@ -64,6 +71,7 @@ def run_rank(rank, store):
         for weight_shape in ((32,), (4, 1, 32)):
             check_sharded_norm(mesh, axis, weight_shape, compiled=False)
     check_a_sharded_row_is_gathered(mesh)
+    check_frozen_x(mesh)
     check_fsdp(mesh, rank)
     dist.destroy_process_group()
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cutlass import Float32, Int32, cute
 
-from .dsl import Value, Vector, elements, ptx, vector_of
+from .dsl import Value, Vector, elements, ptx, select, vector_of
 from ..spec import QUANT_MAX
 
 # Written in PTX so that the compiler cannot move a conversion into the branch that holds its load,
@@ -46,7 +46,7 @@ def pack(values: Vector, dtype: str, fp8_convert: bool = True) -> list[Value]:
     if dtype == "float32":
         return elements(values.bitcast(Int32))
     if dtype in FP8_MANTISSA_AND_BIAS and not fp8_convert:
-        codes = elements(fp8_codes(values, dtype))
+        codes = [fp8_code(value, dtype) for value in elements(values)]
         return [join(codes[first : first + 4], 1) for first in range(0, len(codes), 4)]
     scalars, per_word = elements(values), 4 if dtype in QUANT_MAX else 2
     return [
@@ -73,17 +73,16 @@ def element_bits(words: Sequence[Value], index: int, itemsize: int) -> Value:
     return words[word] >> (8 * byte) if byte else words[word]
 
 
-def fp8_codes(values: Vector, dtype: str) -> Vector:
+def fp8_code(value: Value, dtype: str) -> Value:
     """What cvt.rn.satfinite gives, in integer arithmetic, for cards that lack the instruction."""
     mantissa, bias = FP8_MANTISSA_AND_BIAS[dtype]
     dropped = 23 - mantissa
-    bits = values.bitcast(Int32)
-    size = (bits & 0x7FFFFFFF).bitcast(Float32)
-    size = cute.where(size > QUANT_MAX[dtype], QUANT_MAX[dtype], size)
-    size_bits = size.bitcast(Int32)
-    ties_to_even = ((size_bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)
-    normal = ((size_bits + ties_to_even) >> dropped) - ((127 - bias) << mantissa)
+    size = cute.math.abs(value)
+    size = select(size > QUANT_MAX[dtype], QUANT_MAX[dtype], size)
+    bits = size.bitcast(Int32)
+    ties_to_even = ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)
+    normal = ((bits + ties_to_even) >> dropped) - ((127 - bias) << mantissa)
     # Adding a number whose last bit is worth one subnormal step makes the adder do the rounding.
     subnormal = (size + 2.0 ** (dropped + 1 - bias)).bitcast(Int32) & 0x7F
-    code = cute.where(size < 2.0 ** (1 - bias), subnormal, normal)
-    return cute.where(size_bits > 0x7F800000, 0x7F, code) | ((bits >> 24) & 0x80)
+    code = select(size < 2.0 ** (1 - bias), subnormal, normal)
+    return select(bits > 0x7F800000, 0x7F, code) | ((value.bitcast(Int32) >> 24) & 0x80)

@@ -32,7 +32,7 @@ BACKWARD_SIGNATURE = (
     "(Tensor x, Tensor dy, Tensor? dsum, Tensor? weight, Tensor? bias, Tensor? gate, Tensor? mean, Tensor rstd, "
     "int bias_axes, float weight_offset, ScalarType? round_to, str gate_activation, bool gate_first, ScalarType? dx, "
     "ScalarType? dresidual, ScalarType? dweight, ScalarType? dbias, ScalarType? dgate) "
-    "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
+    "-> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)"  # dx may be None too, but DTensor wants a plain first result
 )
 # x is None where `out` is both the input and the output. The residual is replaced by the sum.
 INTO_SIGNATURE = (

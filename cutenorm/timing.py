@@ -1,0 +1,52 @@
+"""Device time, measured so that neither the host nor the L2 cache takes part, and the copy that it is compared with."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import torch
+
+ROTATED_BYTES = 400_000_000
+REPLAYS = 15
+Call = Callable[[], object]
+
+
+@cache
+def capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def input_sets(bytes_moved: int) -> int:
+    """How many sets of inputs the calls rotate over."""
+    return min(128, max(8, -(-2 * ROTATED_BYTES // bytes_moved)))
+
+
+def device_time(calls: Sequence[Call], replays: int = REPLAYS) -> float:
+    """Microseconds a call: the median replay of one CUDA graph of all of them, with every output kept alive."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(capture_stream()):
+        calls[0]()
+        graph.capture_begin()
+        try:
+            outputs = [call() for call in calls]
+        finally:
+            graph.capture_end()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        for event in events:  # the first replay is not timed
+            graph.replay()
+            event.record()
+    torch.cuda.synchronize()
+    del outputs, graph
+    torch.cuda.empty_cache()
+    return statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)) * 1000 / len(calls)
+
+
+def copy_time(bytes_moved: int) -> float:
+    """The faster of two ways to read half of that many bytes and write the other half."""
+    sources = [torch.randn(bytes_moved // 4, dtype=torch.bfloat16, device="cuda") for _ in range(input_sets(bytes_moved))]
+    pairs = [(source, torch.empty_like(source)) for source in sources]
+    return min(
+        device_time([partial(target.copy_, source) for source, target in pairs]),
+        device_time([partial(torch.neg, source, out=target) for source, target in pairs]),
+    )

@@ -1,0 +1,1 @@
+"""Benchmarks, their recorded results, and the regression gate."""

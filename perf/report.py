@@ -1,0 +1,49 @@
+"""A race's results as tables."""
+
+from collections.abc import Sequence
+from statistics import geometric_mean
+from typing import Any
+
+from tabulate import tabulate
+
+from .cases import Case
+from .contenders import CONTENDERS, OURS
+
+Row = dict[str, Any]
+
+
+def case_of(row: Row) -> Case:
+    return Case(row["op"], row["rows"], row["width"], row["dtype"])
+
+
+def over_copy(row: Row) -> float:
+    return row["us"][OURS] / row["copy_us"]
+
+
+def lead(row: Row) -> float | None:
+    """The best peer's time over ours."""
+    peers = [time for name, time in row["us"].items() if name != OURS]
+    return min(peers) / row["us"][OURS] if peers else None
+
+
+def case_table(rows: Sequence[Row]) -> str:
+    def cell(row: Row, name: str) -> str:
+        return f"{row['us'][name] / row['copy_us']:.2f}" if name in row["us"] else "fails" if name in row["failures"] else ""
+
+    names = [name for name in CONTENDERS if any(cell(row, name) for row in rows)]
+    lines = [[case_of(row), f"{row['copy_us']:.1f}", *(cell(row, name) for name in names)] for row in rows]
+    return tabulate(lines, ["Case", "Copy, us", *names], "github", disable_numparse=True)
+
+
+def summary_table(rows: Sequence[Row]) -> str:
+    lines = []
+    for group in dict.fromkeys(case_of(row).group for row in rows):
+        members = [row for row in rows if case_of(row).group == group]
+        ratios, leads = [over_copy(row) for row in members], [value for value in map(lead, members) if value]
+        lines.append([group, len(members), geometric_mean(ratios), max(ratios), *([geometric_mean(leads), min(leads)] if leads else [])])
+    headers = ["Cases", "Count", "Time over copy", "Worst", "Speed over best peer", "Worst"]
+    return tabulate(lines, headers, "github", floatfmt=".3f")
+
+
+def tables(rows: Sequence[Row]) -> list[str]:
+    return [case_table(rows), summary_table(rows)]

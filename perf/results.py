@@ -1,0 +1,50 @@
+"""Result files: JSON in perf/results/, with the card, the versions and the kernel source that they were measured on."""
+
+import json
+from datetime import date
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cutenorm.runtime.cubin import source_hash
+from cutenorm.runtime.driver import driver_version
+
+from .contenders import PACKAGES
+
+FOLDER = Path(__file__).parent / "results"
+FORMAT_VERSION = 1
+Results = dict[str, Any]
+
+
+def card_name() -> str:
+    return torch.cuda.get_device_name().removeprefix("NVIDIA ").split()[0].lower()
+
+
+def save(kind: str, measurements: Results, folder: Path) -> Path:
+    versions = {package.name: package.version for name in PACKAGES for package in metadata.distributions(name=name)}
+    results = {
+        "format": FORMAT_VERSION,
+        "card": torch.cuda.get_device_name(),
+        "date": str(date.today()),
+        "source": source_hash(),
+        "versions": {"driver CUDA": driver_version(), "cudnn": torch.backends.cudnn.version(), **versions},
+        **measurements,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{kind}-{card_name()}.json"
+    path.write_text(json.dumps(results, indent=1) + "\n")
+    return path
+
+
+def load(path: Path) -> Results:
+    results = json.loads(path.read_bytes())
+    if results.get("format") != FORMAT_VERSION:
+        raise SystemExit(f"{path} has result format {results.get('format')}, and this version reads {FORMAT_VERSION}")
+    return results
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("This measurement needs a CUDA GPU, and torch sees none.")

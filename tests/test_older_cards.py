@@ -1,0 +1,45 @@
+"""The paths that sm_80 takes (no clusters, no dependent launch, no FP8 conversion, less shared memory), on this card."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import cutenorm
+from cutenorm.runtime import device, plan
+
+from .helpers import FP32, check, inputs, laid_out
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def downgrade(monkeypatch):
+    def apply():
+        card = device.card(torch.cuda.current_device())
+        older = replace(card.target, shared_memory=99 * 1024, dependent_launch=False, clusters=False, fp8_convert=False)
+        monkeypatch.setattr(card, "target", older)
+        monkeypatch.setattr(plan.state, "plans", {})
+
+    return apply
+
+
+@pytest.mark.parametrize("width", [768, 8192, 16384, 32767, 32776, 70001])
+@pytest.mark.parametrize("layout", ["dense", "columns"])
+def test_norms(downgrade, width, layout):
+    downgrade()
+    tensors = inputs(150, width, "cuda", names=("x", "weight", "bias", "dy")) | inputs(150, width, "cuda", FP32, ("residual", "dsum"))
+    check(True, tensors | {"x": laid_out(tensors["x"], layout)})
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_fp8_in_software_has_the_hardwares_bits(downgrade, dtype):
+    every_fp16 = torch.arange(-(2**15), 2**15, dtype=torch.int16, device="cuda").view(torch.float16)
+
+    def codes():
+        zeros = torch.zeros_like(every_fp16)
+        return cutenorm.rmsnorm_quant(zeros, bias=every_fp16, dtype=dtype, scale=1.0)[0].view(torch.uint8)
+
+    hardware = codes()
+    downgrade()
+    assert torch.equal(codes(), hardware)
