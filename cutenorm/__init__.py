@@ -13,6 +13,8 @@ from .functional import (
     rmsnorm_quant,
     transpose,
 )
+from .integrations.backend_name import register_backend_name
+from .integrations.patching import patch, unpatch
 from .runtime.bundle import BundleError
 
 __version__ = "0.1.0"
@@ -28,7 +30,11 @@ __all__ = [
     "layernorm_quant",
     "native_layer_norm",
     "nn",
+    "patch",
     "rmsnorm",
     "rmsnorm_quant",
     "transpose",
+    "unpatch",
 ]
+
+register_backend_name()

@@ -87,9 +87,9 @@ def required(residual: Tensor | None) -> Tensor:
 
 
 def norm_over(
-    normalized_shape: int | Sequence[int], x: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
+    normalized_shape: int | Sequence[int], x: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options, keep_strides: bool = False
 ) -> Sequence[Any]:
-    """A norm over x's last axes, as torch's functions describe it."""
+    """A norm over x's last axes, as torch's functions describe it. Like theirs, its output is contiguous."""
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
     check_tensors(("x", "weight", "bias"), (x, weight, bias))
     if not shape or x.shape[-len(shape) :] != shape:
@@ -97,6 +97,8 @@ def norm_over(
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None and parameter.shape != shape:
             raise ValueError(f"{name} has shape {tuple(parameter.shape)}, but normalized_shape is {shape}")
+    if not keep_strides and not x.is_contiguous():
+        options = options._replace(order=tuple(range(x.dim() + 1 - len(shape))))
     if len(shape) == 1:
         return calls.norm((x, None, weight, bias, None, None), options)
     rows, weight, bias = (tensor if tensor is None else tensor.flatten(-len(shape)) for tensor in (x, weight, bias))
@@ -109,7 +111,7 @@ def native_layer_norm(
     x: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(y, mean, rstd), as torch.native_layer_norm gives them on a GPU: y is contiguous and the statistics are fp32."""
-    outputs = norm_over(normalized_shape, x, weight, bias, Options(True, eps, contiguous=True, statistics=True))
+    outputs = norm_over(normalized_shape, x, weight, bias, Options(True, eps, statistics=True))
     return outputs[0], outputs[2], outputs[3]
 
 

@@ -9,6 +9,7 @@ QUANT_MAX = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
 QUANT_BLOCK = 128
 VECTOR_BYTES = 16
 MAX_WIDTH = 2**31 - 1
+PARAMETERS = ("weight", "bias")
 
 # A kernel parameter: its name, and its `struct` code ("q" is a 64-bit integer, "f" a float).
 Parameter = tuple[str, Literal["q", "f"]]
@@ -40,6 +41,10 @@ class Operand:
     @property
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.name in PARAMETERS
 
 
 @dataclass(frozen=True)
@@ -81,8 +86,6 @@ class NormSpec:
             integers += [f"{operand.name}_stride{axis}" for axis in range(operand.axes)]
             if operand.access is Access.STRIDED or operand.access.transposed:
                 integers.append(f"{operand.name}_step")
-            if operand.access is Access.SHIFTED and not operand.written:
-                integers.append(f"{operand.name}_span")
         floats = ["eps", "weight_offset", "scale_number"]
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]
 

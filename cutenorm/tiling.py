@@ -1,5 +1,6 @@
 """Pure functions from a spec and a target to a kernel's shape. kernels/geometry.py explains the words."""
 
+import math
 from dataclasses import dataclass, replace
 
 from .spec import ITEMSIZE, QUANT_BLOCK, VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Spec, Target, TransposeSpec
@@ -8,7 +9,7 @@ WARP = 32
 FINISH_THREADS = 256
 FINISH_COLUMNS = 32
 TRANSPOSE_THREADS = 256
-REDUCTION_BYTES = 6 * 1024  # the most that the row reduction takes, with alignment padding
+PADDING_BYTES = 1536  # the most that aligning the shared buffers adds
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,12 @@ class Tiling:
     blocks_per_sm: int = 0  # caps the registers, and the persistent grid
     early_parameters: bool = False  # load weight and bias with the row, not just before their use
     prefetching_blocks: int = 0  # the first blocks, which may start while the previous kernel still runs
+    prefetched_tiles: int = 0
+    lookahead: int = 0
 
     @property
     def lanes(self) -> int:
-        return min(self.threads_per_row, WARP)
+        return math.gcd(self.threads_per_row, WARP)
 
     @property
     def warps(self) -> int:
@@ -89,20 +92,36 @@ def transpose_tile(spec: TransposeSpec) -> int:
 
 
 def is_staged(spec: NormSpec, operand: Operand, tiling: Tiling) -> bool:
-    if not tiling.stages or operand.written or operand.name in ("weight", "bias", "scale"):
+    """Whether an input comes through the cp.async ring."""
+    if operand.written or operand.is_parameter or operand.name == "scale":
         return False
-    return operand.access is Access.SCALAR or (operand.access is Access.VECTOR and spec.width % tiling.chunk == 0)
+    whole_vectors = operand.access is Access.VECTOR and spec.width % tiling.chunk == 0
+    return operand.access is Access.SHIFTED or (tiling.stages > 0 and (whole_vectors or operand.access is Access.SCALAR))
+
+
+def ring_stages(operand: Operand, tiling: Tiling) -> int:
+    return 1 if operand.written else max(1, tiling.stages)
+
+
+def slot_bytes(operand: Operand, tiling: Tiling) -> int:
+    """The shared memory for one warp's piece of one row."""
+    if operand.access is Access.SCALAR:
+        return 4
+    size = tiling.lanes * tiling.chunks * tiling.chunk * operand.itemsize
+    return (ceil_div(size, VECTOR_BYTES) + 1) * VECTOR_BYTES if operand.access is Access.SHIFTED else size
+
+
+def reduction_bytes(tiling: Tiling) -> int:
+    """One team's buffer: up to three fp32 numbers for each row and warp."""
+    return 12 * tiling.rows_per_thread * power_of_two(tiling.warps * tiling.cluster)
 
 
 def shared_memory_bound(spec: NormSpec, tiling: Tiling) -> int:
-    row_slots = tiling.threads * tiling.rows_per_thread
+    slots = tiling.threads // tiling.lanes * tiling.rows_per_thread
     total, spare_tiles = 0, []
     for operand in spec.operands:
-        thread_bytes = 4 if operand.access is Access.SCALAR else tiling.chunks * tiling.chunk * operand.itemsize
-        if is_staged(spec, operand, tiling):
-            total += tiling.stages * row_slots * thread_bytes
-        elif operand.access is Access.SHIFTED and operand.written:
-            total += row_slots * thread_bytes + row_slots // tiling.lanes * 2 * VECTOR_BYTES
+        if is_staged(spec, operand, tiling) or operand.access is Access.SHIFTED:
+            total += ring_stages(operand, tiling) * slots * slot_bytes(operand, tiling)
         elif operand.access.transposed and operand.written and operand.itemsize in spare_tiles:
             spare_tiles.remove(operand.itemsize)
         elif operand.access.transposed:
@@ -110,14 +129,15 @@ def shared_memory_bound(spec: NormSpec, tiling: Tiling) -> int:
             skew = max(4, WARP // tiling.lanes * operand.itemsize)
             total += ceil_div(spec.width, tiling.chunk) * (tiling.chunk * tiling.tile_rows * operand.itemsize + skew)
     summing_groups = 4 * tiling.groups * tiling.columns_per_round if spec.kernel == "backward" and tiling.groups > 1 else 0
-    return max(total + REDUCTION_BYTES, summing_groups)
+    reduction = 2 * tiling.groups * reduction_bytes(tiling) if tiling.warps * tiling.cluster > 1 else 0
+    return max(total + reduction + PADDING_BYTES, summing_groups)
 
 
-def team(width: int, chunk: int, chunks: int, cluster: int = 1) -> Tiling:
+def team(width: int, chunk: int, chunks: int, cluster: int = 1, lanes: int = WARP) -> Tiling:
     """The smallest team that holds the row with at most `chunks` chunks a thread."""
     needed = ceil_div(width, chunk * cluster)
     threads = ceil_div(needed, chunks)
-    threads = power_of_two(threads) if threads <= WARP else ceil_div(threads, WARP) * WARP
+    threads = power_of_two(threads) if threads <= lanes else ceil_div(threads, lanes) * lanes
     return Tiling(chunk, threads, ceil_div(needed, threads), cluster)
 
 
@@ -141,7 +161,7 @@ def forward_tiling(spec: NormSpec, target: Target, few_rows: bool) -> Tiling:
     tiling = forward_team(spec, target)
     if few_rows:
         groups = max(1, WARP // tiling.threads_per_row)
-        return replace(tiling, groups=groups, early_parameters=tiling.threads_per_row <= 512, prefetching_blocks=2048)
+        return replace(tiling, groups=groups, early_parameters=tiling.threads_per_row <= 512, prefetching_blocks=2048, blocks_per_sm=1)
     return replace(tiling, groups=max(1, 128 // tiling.threads_per_row), rows_per_thread=max(1, 4 // tiling.chunks))
 
 

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -21,13 +22,13 @@ def input_sets(bytes_moved: int) -> int:
     return min(128, max(8, -(-2 * ROTATED_BYTES // bytes_moved)))
 
 
-def device_time(calls: Sequence[Call], replays: int = REPLAYS) -> float:
+def device_time(calls: Sequence[Call], replays: int = REPLAYS, pool: Any = None) -> float:
     """Microseconds a call: the median replay of one CUDA graph of all of them, with every output kept alive."""
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(capture_stream()):
         calls[0]()
-        graph.capture_begin()
+        graph.capture_begin(pool)
         try:
             outputs = [call() for call in calls]
         finally:
@@ -38,7 +39,8 @@ def device_time(calls: Sequence[Call], replays: int = REPLAYS) -> float:
             event.record()
     torch.cuda.synchronize()
     del outputs, graph
-    torch.cuda.empty_cache()
+    if pool is None:
+        torch.cuda.empty_cache()
     return statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)) * 1000 / len(calls)
 
 

@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import cutenorm
+from cutenorm.runtime.plan import recording
+from cutenorm.spec import Target
+from cutenorm.tiling import Variant
 
 from .cases import EPS, Case
 
@@ -162,3 +165,16 @@ def prepared(name: str, case: Case, forward: Forward, tensors: Tensors) -> Calla
     leaves = {key: tensor.detach().requires_grad_() for key, tensor in tensors.items() if key not in ("dy", "dsum")}
     incoming = [tensors[key] for key in ("dy", "dsum") if key in tensors]
     return partial(torch.autograd.grad, forward(leaves), list(leaves.values()), incoming, retain_graph=True)
+
+
+def call_of(case: Case, device: str) -> Callable[[], Any]:
+    forward = ours(case)
+    assert forward is not None
+    return prepared(OURS, case, forward, case.inputs(device))
+
+
+def variants_of(case: Case, target: Target) -> list[Variant]:
+    """Our kernels for the case: the forward, then those of the backward pass."""
+    with recording(target) as recorder:
+        call_of(case, "meta")()
+    return list(recorder.fastest)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any
 
-from tabulate import tabulate
+from cutenorm.tables import table
 
 from .cases import Case
 from .contenders import CONTENDERS, OURS
@@ -32,7 +32,7 @@ def case_table(rows: Sequence[Row]) -> str:
 
     names = [name for name in CONTENDERS if any(cell(row, name) for row in rows)]
     lines = [[case_of(row), f"{row['copy_us']:.1f}", *(cell(row, name) for name in names)] for row in rows]
-    return tabulate(lines, ["Case", "Copy, us", *names], "github", disable_numparse=True)
+    return table(["Case", "Copy, us", *names], lines)
 
 
 def summary_table(rows: Sequence[Row]) -> str:
@@ -40,9 +40,10 @@ def summary_table(rows: Sequence[Row]) -> str:
     for group in dict.fromkeys(case_of(row).group for row in rows):
         members = [row for row in rows if case_of(row).group == group]
         ratios, leads = [over_copy(row) for row in members], [value for value in map(lead, members) if value]
-        lines.append([group, len(members), geometric_mean(ratios), max(ratios), *([geometric_mean(leads), min(leads)] if leads else [])])
+        figures = [geometric_mean(ratios), max(ratios), *([geometric_mean(leads), min(leads)] if leads else [])]
+        lines.append([group, len(members), *(f"{figure:.3f}" for figure in figures)])
     headers = ["Cases", "Count", "Time over copy", "Worst", "Speed over best peer", "Worst"]
-    return tabulate(lines, headers, "github", floatfmt=".3f")
+    return table(headers, lines)
 
 
 def tables(rows: Sequence[Row]) -> list[str]:

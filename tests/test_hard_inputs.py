@@ -213,7 +213,7 @@ def test_the_workspace_does_not_grow_with_the_rows():
         x, weight = randn(rows, 2048, device="cuda", grad=True), randn(2048, device="cuda", grad=True)
         y = cutenorm.rmsnorm(x, weight)
         torch.cuda.reset_peak_memory_stats()
-        gradients = torch.autograd.grad(y, [x, weight], x.detach())
+        gradients = torch.autograd.grad(y, [x, weight], x.detach(), retain_graph=True)
         stats = torch.cuda.memory_stats()
         assert len(gradients) == 2
         return stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]

@@ -32,12 +32,14 @@ def backward(block: Block) -> None:
     tiling = block.tiling
     split, splits = Int64(cute.arch.block_idx()[1]), Int64(cute.arch.grid_dim()[1])
     tiles = (block.arguments["rows"] + (tiling.tile_rows - 1)) // tiling.tile_rows
-    if tiling.prefetching_blocks:
-        block.prefetch(block.rows(split))
+    for ahead in range(tiling.prefetched_tiles):
+        block.prefetch_rows(split + ahead * splits)
+    if tiling.prefetched_tiles:
+        block.prefetch_parameters(split)
     follow_previous_kernel(block.target)
 
     for stage in range(tiling.stages - 1):
-        block.start_copies(block.rows(split + stage * splits), stage)
+        block.start_copies(block.rows(split + stage * splits), block.piece(), stage)
     parameters = Part(block, [Row(block.segment)], block.piece())
     if tiling.early_parameters:
         parameters.request("weight", "bias")
@@ -45,12 +47,12 @@ def backward(block: Block) -> None:
 
     next_stage = registers(1, Int32)
     with loop(split, tiles, splits, Int64) as tile:
-        stage = next_stage[0]
+        stage = next_stage[0] if tiling.stages else 0
         if tiling.stages:
             last = tiling.stages - 1
-            block.start_copies(block.rows(tile + last * splits), select(stage == 0, Int32(last), stage - 1))
+            block.start_copies(block.rows(tile + last * splits), block.piece(), select(stage == 0, Int32(last), stage - 1))
             next_stage[0] = select(stage == last, Int32(0), stage + 1)
-            cute.arch.cp_async_wait_group(last)
+            block.wait_for_copies(last)
         with block.passes(tile) as rows:
             tile_gradients(Sweep(block, rows, partial(load, parameters, rows, stage)), stage, partials)
 
@@ -59,11 +61,12 @@ def backward(block: Block) -> None:
 
 
 def load(parameters: Part, rows: list[Row], stage: Value, piece: Piece) -> Part:
-    part = Part(parameters.block, rows, piece, stage)
+    block, part = parameters.block, Part(parameters.block, rows, piece, stage)
     part.share(parameters)
-    part.request("x", "dy", "gate")
-    if not parameters.block.tiling.stages:
-        part.request("dsum")
+    part.request("x", "dy", "dsum", "gate")
+    if block.staged and not block.tiling.stages:  # shifted rows pass through shared memory even with no ring
+        block.start_copies(rows, piece, 0)
+        block.wait_for_copies()
     return part
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from cutlass import Int32, Int64, cute
 
 from .convert import pack
-from .dsl import SharedMemory, Value, Vector, both, elements, loop, ptx, registers, vector_of, when
+from .dsl import SharedMemory, Value, Vector, elements, loop, registers, vector_of, when
 from .geometry import Arguments, Piece, Place, Row, coordinates
 from .movers import Context, Mover, Pending, ScalarMover, StagedMover, VectorMover
 from .reduce import Merge, State, TeamReducer
@@ -41,6 +42,8 @@ class Block:
                 self.scalars[operand.name] = ScalarMover(operand, self.context, is_staged(spec, operand, tiling))
             else:
                 self.movers[operand.name] = self.mover_for(operand)
+        everything: dict[str, Any] = self.movers | self.scalars
+        self.staged = {operand.name: everything[operand.name] for operand in spec.operands if is_staged(spec, operand, tiling)}
 
     def mover_for(self, operand: Operand) -> Mover:
         if operand.access.transposed:
@@ -51,10 +54,9 @@ class Block:
             if not operand.written:
                 self.spare_tiles.append(mover)
             return mover
-        if is_staged(self.spec, operand, self.tiling):
-            return StagedMover(operand, self.context)
-        kinds = {Access.VECTOR: VectorMover, Access.SHIFTED: ShiftedMover, Access.STRIDED: Mover}
-        return kinds[operand.access](operand, self.context)
+        if operand.access is Access.VECTOR:
+            return (StagedMover if is_staged(self.spec, operand, self.tiling) else VectorMover)(operand, self.context)
+        return (ShiftedMover if operand.access is Access.SHIFTED else Mover)(operand, self.context)
 
     def piece(self, round_index: Value = 0) -> Piece:
         return Piece(self.spec.width, self.tiling, self.place, round_index)
@@ -91,27 +93,33 @@ class Block:
         if tiles and self.spec.kernel == "backward":
             cute.arch.barrier()
 
-    def start_copies(self, rows: list[Row], stage: Value) -> None:
+    def start_copies(self, rows: list[Row], piece: Piece, stage: Value) -> None:
         """Starts the copies of `rows` into a stage of the ring, as one cp.async group."""
-        movers = [mover for mover in self.movers.values() if isinstance(mover, StagedMover)]
+        cute.arch.sync_warp()  # the other lanes have read what was there
         for row in rows:
-            for mover in movers:
-                mover.start(row, self.piece(), stage)
-            for scalar in self.scalars.values():
-                if scalar.staged:
-                    scalar.start(row, self.piece(), stage)
+            for mover in self.staged.values():
+                mover.start(row, piece, stage)
         cute.arch.cp_async_commit_group()
 
-    def prefetch(self, rows: list[Row]) -> None:
-        """Asks for the inputs in the L2 cache. That is coherent, so it is safe while the previous kernel runs."""
-        piece = self.piece()
+    def wait_for_copies(self, still_in_flight: int = 0) -> None:
+        cute.arch.cp_async_wait_group(still_in_flight)
+        cute.arch.sync_warp()
+
+    def prefetch_rows(self, tile: Value) -> None:
+        """Asks for a tile's inputs in the L2 cache. That is coherent, so it is safe while the previous kernel runs."""
         for mover in self.movers.values():
-            if mover.operand.written or mover.operand.access not in (Access.VECTOR, Access.SHIFTED):
-                continue
-            for row in rows if mover.operand.axes > self.spec.segment_axes else [Row(self.segment)]:
-                for k in range(self.tiling.chunks):
-                    with when(both(row.valid, piece.holds(k))):
-                        ptx("prefetch.global.L2 [{$r0}];", read_only_args=[mover.address(row, piece.column(k))])
+            if isinstance(mover, TransposedMover) and not mover.operand.written:
+                mover.prefetch_tile(partial(self.row, tile))
+            elif isinstance(mover, VectorMover) and not mover.operand.written and not mover.operand.is_parameter:
+                for row in self.rows(tile):
+                    mover.prefetch(row, self.piece())
+
+    def prefetch_parameters(self, tile: Value) -> None:
+        """One block is enough. A prefetch skips the L1 cache, so those of many blocks queue for the same lines."""
+        with when(tile == 0):
+            for mover in self.movers.values():
+                if isinstance(mover, VectorMover) and mover.operand.is_parameter:
+                    mover.prefetch(self.row(tile, 0), self.piece())
 
 
 class Part:
@@ -130,21 +138,22 @@ class Part:
         key = (name, row.index, k)
         if key not in self.pending:
             if isinstance(mover, StagedMover):
-                self.pending[key] = mover.fetch_staged(row, self.piece, k, self.stage)
+                fetched = mover.fetch_staged(row, self.piece, k, self.stage)
+                self.pending |= {(name, row.index, chunk): pending for chunk, pending in fetched.items()}
             else:
                 self.pending[key] = mover.fetch(row, self.piece, k)
         return key
 
     def request(self, *names: str) -> None:
-        """Puts the loads of these operands, where the variant has them, in flight."""
+        """Puts the loads of these operands in flight, where the variant has them and they are not in the ring."""
         for name in filter(self.block.spec.has, names):
-            for row in self.rows:
+            for row in self.rows if name not in self.block.staged else []:
                 for k in self.chunks:
                     self.fetch(name, row, k)
 
     def forget_staged(self) -> None:
         """Frees registers: what waits in shared memory is read again when it is next needed."""
-        for key in [key for key in self.pending if isinstance(self.block.movers[key[0]], StagedMover)]:
+        for key in [key for key in self.pending if key[0] in self.block.staged]:
             del self.pending[key]
             self.values.pop(key, None)
 

@@ -17,6 +17,7 @@ from cutlass.cutlass_dsl import select_
 Value = Any  # a DSL scalar, or a Python number where it is known at compile time
 Vector = Any  # a TensorSSA of Float32: one chunk of a row
 WARP = 32
+LINE = 128  # bytes: one cache line, and all 32 banks of shared memory
 UNSIGNED = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
 
 ptx = cute.arch.inline_ptx
@@ -95,6 +96,10 @@ def load_element(address: Value, itemsize: int) -> Value:
 
 def store_element(address: Value, itemsize: int, bits: Value) -> None:
     memory(address, UNSIGNED[itemsize])[0] = bits.to(UNSIGNED[itemsize])
+
+
+def prefetch_l2(address: Value) -> None:
+    ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
 
 
 def word_atom(words: int, operation: Any = None) -> cute.CopyAtom:

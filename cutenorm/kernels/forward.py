@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from cutlass import Float32, cute
+from cutlass import Float32, Int64, cute
 
 from .block import Block, Part, Sweep, follow_previous_kernel
 from .convert import rounded
@@ -17,13 +17,18 @@ def forward(block: Block) -> None:
     spec, tile = block.spec, block.place.unit
     if block.tiling.prefetching_blocks:
         with when(tile < block.tiling.prefetching_blocks):
-            block.prefetch(block.rows(tile))
+            block.prefetch_rows(tile)
+            block.prefetch_parameters(tile)
     follow_previous_kernel(block.target)
+    if block.tiling.lookahead:
+        ahead = Int64(tile) + block.tiling.lookahead
+        with when(ahead * block.tiling.tile_rows < block.arguments["rows"]):
+            block.prefetch_rows(ahead)
 
     with block.passes(tile) as rows:
         sweep = Sweep(block, rows, partial(load, block, rows))
         statistics = row_statistics(sweep)
-        if sweep.resident:
+        if sweep.resident and block.tiling.stages:
             sweep.resident.forget_staged()
 
         @cache
@@ -51,15 +56,13 @@ def forward(block: Block) -> None:
 
 def load(block: Block, rows: list[Row], piece: Piece) -> Part:
     part = Part(block, rows, piece)
-    if block.tiling.stages:
-        block.start_copies(rows, 0)
-    else:
-        part.request("x", "residual", "gate")
+    if block.staged:
+        block.start_copies(rows, piece, 0)
+    part.request("x", "residual", "gate")
     if block.tiling.early_parameters:
         part.request("weight", "bias")
-    if block.tiling.stages:
-        cute.arch.cp_async_wait_group(0)
-        part.request("x", "residual")
+    if block.staged:
+        block.wait_for_copies()
     return part
 
 

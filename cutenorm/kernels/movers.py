@@ -21,15 +21,16 @@ from .dsl import (
     load_element,
     memory,
     pointer,
+    prefetch_l2,
     registers,
     store_element,
     vector_of,
     when,
     word_atom,
 )
-from .geometry import Arguments, Piece, Place, Row
+from .geometry import Arguments, Piece, Place, Row, split_index
 from ..spec import Operand
-from ..tiling import Tiling
+from ..tiling import Tiling, ring_stages, slot_bytes
 
 Pending = Callable[[], Vector]
 
@@ -40,6 +41,20 @@ class Context:
     tiling: Tiling
     place: Place
     shared: SharedMemory
+
+
+class Ring:
+    """Shared memory with a slot for each stage, row and warp. A warp reads only what it copied itself."""
+
+    def __init__(self, operand: Operand, context: Context) -> None:
+        tiling, size = context.tiling, slot_bytes(operand, context.tiling)
+        self.row_bytes = tiling.threads // tiling.lanes * size
+        self.stage_bytes = self.row_bytes * tiling.rows_per_thread
+        warp, _ = split_index(context.place.thread, tiling.lanes)
+        self.start = context.shared.take(self.stage_bytes * ring_stages(operand, tiling)) + warp * size
+
+    def slot(self, row: Row, stage: Value = 0) -> Value:
+        return self.start + stage * self.stage_bytes + row.index * self.row_bytes
 
 
 class Mover:
@@ -105,6 +120,11 @@ class VectorMover(Mover):
         words = cute.make_tensor(pointer(piece_address, Int32, min(self.chunk_words * 4, 16)), layout)
         return cute.coalesce(self.lane_copy.partition_S(words)[None, k])
 
+    def prefetch(self, row: Row, piece: Piece) -> None:
+        for k in range(self.tiling.chunks):
+            with when(both(row.valid, piece.holds(k))):
+                prefetch_l2(self.address(row, piece.first) + Int64((piece.lane + k * self.tiling.lanes) * 4 * self.chunk_words))
+
     def read(self, piece_address: Value, row: Row, piece: Piece, k: int) -> Pending:
         words = registers(self.chunk_words, Int32)
         with when(both(row.valid, piece.holds_all(k))):
@@ -128,55 +148,39 @@ class VectorMover(Mover):
 
 
 class StagedMover(VectorMover):
-    """Aligned rows that wait in a ring of shared memory, where bytes in flight cost no registers.
-
-    A thread reads only what it copied itself, so cp.async's own wait is all the synchronisation there is.
-    """
+    """Aligned rows that wait in a ring of shared memory, where bytes in flight cost no registers."""
 
     def __init__(self, operand: Operand, context: Context) -> None:
         super().__init__(operand, context)
-        tiling = self.tiling
-        piece_bytes = tiling.lanes * tiling.chunks * self.chunk_words * 4
-        self.row_bytes = tiling.threads // tiling.lanes * piece_bytes
-        self.stage_bytes = self.row_bytes * tiling.rows_per_thread
-        ring = context.shared.take(self.stage_bytes * tiling.stages)
-        self.ring = ring + (context.place.thread - context.place.lane) * (piece_bytes // tiling.lanes)
-
-    def slot(self, row: Row, stage: Value) -> Value:
-        return self.ring + stage * self.stage_bytes + row.index * self.row_bytes
+        self.ring = Ring(operand, context)
 
     def start(self, row: Row, piece: Piece, stage: Value) -> None:
-        source, target = self.address(row, piece.first), self.slot(row, stage)
+        source, target = self.address(row, piece.first), self.ring.slot(row, stage)
         for k in range(self.tiling.chunks):
             with when(both(row.valid, piece.holds_all(k))):
                 copy_words(async_atom(self.chunk_words), self.chunk_of(source, k), self.chunk_of(target, k))
 
-    def fetch_staged(self, row: Row, piece: Piece, k: int, stage: Value) -> Pending:
-        return self.read(self.slot(row, stage), row, piece, k)
+    def fetch_staged(self, row: Row, piece: Piece, k: int, stage: Value) -> dict[int, Pending]:
+        return {k: self.read(self.ring.slot(row, stage), row, piece, k)}
 
 
 class ScalarMover:
     """One fp32 number a row: a statistic or a scale. It can ride in the ring beside the row."""
 
     def __init__(self, operand: Operand, context: Context, staged: bool) -> None:
-        self.operand, self.context, self.staged = operand, context, staged
-        tiling = context.tiling
-        if staged:
-            self.ring = context.shared.take(4 * tiling.threads * tiling.rows_per_thread * tiling.stages)
-
-    def slot(self, row: Row, stage: Value) -> Value:
-        tiling = self.context.tiling
-        return self.ring + 4 * ((stage * tiling.rows_per_thread + row.index) * tiling.threads + self.context.place.thread)
+        self.operand, self.context = operand, context
+        self.ring = Ring(operand, context) if staged else None
 
     def start(self, row: Row, piece: Piece, stage: Value) -> None:
-        with when(row.valid):
+        assert self.ring is not None
+        with when(both(row.valid, piece.lane == 0)):
             source = memory(row.address(self.operand, self.context.arguments), Int32)
-            copy_words(async_atom(1), source, memory(self.slot(row, stage), Int32))
+            copy_words(async_atom(1), source, memory(self.ring.slot(row, stage), Int32))
 
     def load(self, row: Row, stage: Value = 0) -> Value:
         value = registers(1)
         with when(row.valid):
-            address = self.slot(row, stage) if self.staged else row.address(self.operand, self.context.arguments)
+            address = self.ring.slot(row, stage) if self.ring else row.address(self.operand, self.context.arguments)
             value[0] = memory(address, Float32)[0]
         return value[0]
 

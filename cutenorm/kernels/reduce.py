@@ -5,8 +5,9 @@ from typing import TypeVar
 
 from cutlass import Float32, Int32, Int64, cute
 
-from .dsl import WARP, Value, memory, pointer, registers, select, when
+from .dsl import Value, memory, pointer, registers, select, when
 from .movers import Context
+from ..tiling import power_of_two, reduction_bytes
 
 # What a thread knows about a row. An entry that is a Python float is the same in every thread and is not exchanged.
 # All zeros must be the identity of the merge.
@@ -16,7 +17,6 @@ Item = TypeVar("Item")
 
 # Up to this many warps, each thread reads every warp's state: fewer steps than a second round of shuffles.
 READ_ALL_LIMIT = 8
-MOST_VALUES = 3
 
 
 def pairwise(items: Sequence[Item], merge: Callable[[Item, Item], Item]) -> Item:
@@ -68,8 +68,8 @@ class TeamReducer:
         self.parties = self.tiling.warps * self.tiling.cluster
         if self.parties == 1:
             return
-        self.padded = 1 << (self.parties - 1).bit_length()
-        self.team_bytes = 4 * self.padded * MOST_VALUES * self.tiling.rows_per_thread
+        self.padded = power_of_two(self.parties)
+        self.team_bytes = reduction_bytes(self.tiling)
         # Two buffers take turns, so one barrier for each exchange is enough.
         self.buffers = context.shared.take(2 * self.tiling.groups * self.team_bytes)
         self.turn = registers(1, Int32)
@@ -118,7 +118,7 @@ class TeamReducer:
             loaded = each_varying(lists, lambda start: memory(start, Float32, self.padded).load())
             by_warp = [each_varying(loaded, lambda values: values[warp]) for warp in range(self.parties)]  # noqa: B023
             return pairwise(by_warp, merge)
-        lanes = min(self.padded, WARP)
+        lanes = min(self.padded, self.tiling.lanes)
         mine = [self.entry(lists, first, lanes) for first in range(0, self.parties, lanes)]
         return butterfly(pairwise(mine, merge), merge, lanes)
 

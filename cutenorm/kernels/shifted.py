@@ -1,16 +1,26 @@
-"""Dense rows that start anywhere (odd widths, sliced views), still moved in aligned 16-byte vectors."""
+"""Dense rows that start anywhere (odd widths, sliced views), still moved in aligned 16-byte vectors.
 
-from collections.abc import Sequence
+A warp's piece goes through shared memory. On its global side the vectors are aligned to memory, on its register side
+to the row, and a funnel shift gets from one to the other.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from cutlass import Int32, Int64, cute
 
 from .convert import unpack
 from .dsl import (
+    LINE,
     Value,
+    async_atom,
     both,
+    copy_words,
     elements,
     load_element,
     load_words,
+    loop,
+    memory,
     ptx,
     registers,
     select,
@@ -19,84 +29,99 @@ from .dsl import (
     vector_of,
     when,
 )
-from .geometry import Piece, Row, split_index
-from .movers import Context, Mover, Pending
-from ..spec import VECTOR_BYTES, Operand
+from .geometry import Piece, Row
+from .movers import Pending, StagedMover
+from ..spec import VECTOR_BYTES
 
 
-def skip_bytes(words: Sequence[Value], shift: Value, count: int, itemsize: int) -> list[Value]:
-    """`count` words that begin `shift` bytes into `words`. Registers cannot be indexed, so this is selects."""
-    window = list(words)
-    for jump in (2, 1):
-        if jump < len(words) - count:
-            taken = (shift & (4 * jump)) != 0
-            window = [select(taken, window[index + jump], window[index]) for index in range(count + jump)]
-    if itemsize == 4:
-        return window[:count]
-    funnel = "shf.r.wrap.b32 {$w0}, {$r0}, {$r1}, {$r2};"
-    return [
-        ptx(funnel, write_only_types=[Int32], read_only_args=[window[index], window[index + 1], shift * 8])
-        for index in range(count)
-    ]
+def each_word_offset(shift: Value, unit: int) -> Iterator[int]:
+    """Registers cannot be indexed, so the caller's code is emitted once for each offset, and a warp runs one copy.
+
+    Selecting among the words took 11 more instructions a vector, which made odd widths issue-bound.
+    """
+    for skipped in range(unit):
+        with when(((shift >> 2) & (unit - 1)) == skipped):
+            yield skipped
 
 
-class ShiftedMover(Mover):
-    def __init__(self, operand: Operand, context: Context) -> None:
-        super().__init__(operand, context)
-        if operand.written:
-            tiling = self.tiling
-            self.piece_bytes = tiling.lanes * tiling.chunks * self.chunk_words * 4
-            self.buffer_bytes = (self.piece_bytes // VECTOR_BYTES + 2) * VECTOR_BYTES
-            buffers = context.shared.take(tiling.threads // tiling.lanes * tiling.rows_per_thread * self.buffer_bytes)
-            warp, _ = split_index(context.place.thread, tiling.lanes)
-            self.buffers = buffers + warp * (tiling.rows_per_thread * self.buffer_bytes)
+class ShiftedMover(StagedMover):
+    def shifted_words(self, address: Value, count: int, skipped: int, shift: Value) -> list[Value]:
+        """`count` words that begin `skipped` words, and the last two bits of `shift` in bytes, past `address`."""
+        unit = min(count, 4)
+        raw = [word for first in range(0, count + unit, unit) for word in load_words(address + 4 * first, unit)][skipped:]
+        if self.itemsize == 4:
+            return raw[:count]
+        funnel = "shf.r.wrap.b32 {$w0}, {$r0}, {$r1}, {$r2};"
+        return [ptx(funnel, write_only_types=[Int32], read_only_args=[*raw[index : index + 2], shift * 8]) for index in range(count)]
 
-    def fetch(self, row: Row, piece: Piece, k: int) -> Pending:
-        """Loads the aligned vectors on both sides of the chunk; the neighbouring lane's copy hits the L1 cache."""
-        unit = min(self.chunk_words, 4)
-        raw = registers(self.chunk_words + unit, Int32)
-        shift = Int32(self.address(row) & (4 * unit - 1))
-        start = self.address(row, piece.column(k)) - Int64(shift)
-        lowest = self.context.arguments[self.operand.name]
-        highest = lowest + self.context.arguments[f"{self.operand.name}_span"] - 4 * (self.chunk_words + unit)
-        wanted, inside_tensor = both(row.valid, piece.holds(k)), (start >= lowest) & (start <= highest)
-        with when(both(wanted, inside_tensor)):
-            vectors = [load_words(start + 4 * first, unit) for first in range(0, self.chunk_words + unit, unit)]
-            raw.store(vector_of([word for vector in vectors for word in vector], Int32))
-        with when(both(wanted, inside_tensor == 0)):
-            raw.store(vector_of(self.gather_words(row, piece, k) + [0] * unit, Int32))
+    def bytes_inside(self, row: Row, piece: Piece) -> Value:
+        """How much of the piece is inside the row. It is negative for a piece that starts past its end."""
+        left = piece.width - piece.first
+        return select(row.valid, Int32(select(left < piece.size, left, piece.size)) * self.itemsize, -VECTOR_BYTES)
 
-        def values() -> Value:
-            words = skip_bytes(elements(raw.load()), select(inside_tensor, shift, 0), self.chunk_words, self.itemsize)
-            chunk = unpack(words, self.operand.dtype)
-            return piece.masked(k, chunk) if piece.may_hold_tail(k) else chunk
+    def vector_offsets(self, piece: Piece, size: int) -> Iterator[tuple[int, Value]]:
+        """This lane's vectors in a buffer of that size, each with the offset of lane 0's."""
+        stride = self.tiling.lanes * VECTOR_BYTES
+        for first in range(0, size, stride):
+            offset = first + piece.lane * VECTOR_BYTES
+            with when(first + stride <= size or offset < size):
+                yield first, offset
 
-        return values
+    def start(self, row: Row, piece: Piece, stage: Value) -> None:
+        slot, covered = self.ring.slot(row, stage), piece.size * self.itemsize + VECTOR_BYTES
+        shift = Int32(self.address(row, piece.first) & (VECTOR_BYTES - 1))
+        source = self.address(row, piece.first) - Int64(shift)
+        before_tensor = source < self.context.arguments[self.operand.name]
+        ordinary = both(row.valid, (piece.first <= piece.width - covered // self.itemsize) & (before_tensor == 0))
+        with when(ordinary):
+            for first, offset in self.vector_offsets(piece, covered):
+                vector = source + Int64(piece.lane * VECTOR_BYTES) + first
+                copy_words(async_atom(4), memory(vector, Int32, 4), memory(slot + offset, Int32, 4))
+        with when(ordinary == 0):  # cp.async can stop at the row's end, and fills in zeros from there
+            end, by_element = shift + self.bytes_inside(row, piece), both(row.valid, before_tensor & (piece.lane == 0))
+            for first, offset in self.vector_offsets(piece, covered):
+                size = cute.math.max(cute.math.min(end - offset, Int32(VECTOR_BYTES)), Int32(0))
+                with when(first > 0 or by_element == 0):
+                    arguments = [slot + offset, source + Int64(offset), size]
+                    ptx("cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};", read_only_args=arguments)
+            with when(by_element), loop(shift, Int32(VECTOR_BYTES), self.itemsize) as offset:
+                store_element(slot + offset, self.itemsize, load_element(source + Int64(offset), self.itemsize))
+
+    def fetch_staged(self, row: Row, piece: Piece, k: int, stage: Value) -> dict[int, Pending]:
+        """All of the row's chunks at once, so that they share one branch."""
+        unit, chunk_bytes = min(self.chunk_words, 4), 4 * self.chunk_words
+        shift = Int32(self.address(row, piece.first) & (VECTOR_BYTES - 1))
+        start = self.ring.slot(row, stage) + piece.lane * chunk_bytes + (shift & -(4 * unit))
+        chunks = [registers(self.chunk_words, Int32) for _ in range(self.tiling.chunks)]
+        for skipped in each_word_offset(shift, unit):
+            for index, words in enumerate(chunks):
+                address = start + index * self.tiling.lanes * chunk_bytes
+                words.store(vector_of(self.shifted_words(address, self.chunk_words, skipped, shift), Int32))
+        return {index: partial(unpack, elements(words.load()), self.operand.dtype) for index, words in enumerate(chunks)}
 
     def store(self, row: Row, piece: Piece, k: int, words: Sequence[Value]) -> None:
-        """Collects the warp's piece in shared memory, and writes it out with the last chunk."""
-        buffer = self.buffers + row.index * self.buffer_bytes
-        store_words(buffer + (piece.lane + k * self.tiling.lanes) * (4 * self.chunk_words), words)
+        """Collects the warp's piece, and writes it out with the last chunk."""
+        store_words(self.ring.slot(row) + (piece.lane + k * self.tiling.lanes) * (4 * self.chunk_words), words)
         if k == self.tiling.chunks - 1:
             cute.arch.sync_warp()
-            with when(row.valid):
-                self.write_out(buffer, self.address(row, piece.first), piece)
+            self.write_out(self.ring.slot(row), self.address(row, piece.first), self.bytes_inside(row, piece), piece)
             cute.arch.sync_warp()
 
-    def write_out(self, buffer: Value, target: Value, piece: Piece) -> None:
-        lanes, per_vector = self.tiling.lanes, VECTOR_BYTES // self.itemsize
-        left = piece.width - piece.first
-        size = Int32(select(left < piece.size, left, piece.size)) * self.itemsize
+    def write_out(self, slot: Value, target: Value, size: Value, piece: Piece) -> None:
+        lanes, per_vector, full = self.tiling.lanes, VECTOR_BYTES // self.itemsize, piece.size * self.itemsize
         head = Int32((0 - target) & (VECTOR_BYTES - 1))
-        for first in range(0, self.piece_bytes - VECTOR_BYTES + 1, lanes * VECTOR_BYTES):
-            offset = first + piece.lane * VECTOR_BYTES
-            with when(head + offset + VECTOR_BYTES <= size):
-                raw = load_words(buffer + offset, 4) + load_words(buffer + offset + VECTOR_BYTES, 4)
-                store_words(target + Int64(head + offset), skip_bytes(raw, head, 4, self.itemsize))
+        # Turning the vectors round among the lanes makes each store cover whole cache lines.
+        turn = (Int32(target & (LINE - 1)) + head) & (LINE - 1) if full % LINE == 0 else 0
+        for skipped in each_word_offset(head, 4):
+            for first, offset in self.vector_offsets(piece, full // VECTOR_BYTES * VECTOR_BYTES):
+                turned = select(offset < turn, offset + full, offset) - turn if first < LINE else offset - turn
+                words = self.shifted_words(slot + turned, 4, skipped, head)
+                with when(turned <= size - head - VECTOR_BYTES):
+                    store_words(target + Int64(head) + Int64(turned), words)
         # What is left before the first vector and after the last goes an element to a lane.
         rest = head + select(size > head, (size - head) & -VECTOR_BYTES, 0)
         for first in range(0, 2 * per_vector, lanes):
             edge = first + piece.lane
             offset = select(edge < per_vector, edge * self.itemsize, rest + (edge - per_vector) * self.itemsize)
             with when((offset < size) & ((edge >= per_vector) | (offset < head))):
-                store_element(target + Int64(offset), self.itemsize, load_element(buffer + offset, self.itemsize))
+                store_element(target + Int64(offset), self.itemsize, load_element(slot + offset, self.itemsize))

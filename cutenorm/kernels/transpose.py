@@ -6,6 +6,7 @@ from cutlass import Int32, Int64, Uint32, cute
 
 from .block import follow_previous_kernel
 from .dsl import (
+    LINE,
     WARP,
     SharedMemory,
     Value,
@@ -22,8 +23,6 @@ from .dsl import (
 from .geometry import Arguments, coordinates, split_index
 from ..spec import VECTOR_BYTES, Target, TransposeSpec
 from ..tiling import TRANSPOSE_THREADS, transpose_tile
-
-LINE = 128  # bytes: all 32 banks, and one cache line
 
 
 @dataclass(frozen=True)

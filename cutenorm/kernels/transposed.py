@@ -9,10 +9,12 @@ from contextlib import contextmanager
 
 from cutlass import Int32, Int64
 
-from .dsl import WARP, Value, async_atom, copy_words, load_element, loop, memory, store_element, when
+from .dsl import WARP, Value, async_atom, copy_words, load_element, loop, memory, prefetch_l2, store_element, when
 from .geometry import Piece, Row, split_index
 from .movers import Context, Mover
 from ..spec import Access, Operand
+
+SECTOR = 32  # bytes that the L2 cache fetches at a time
 
 
 class TransposedMover(Mover):
@@ -44,6 +46,13 @@ class TransposedMover(Mover):
             pairs = [(outside + index * self.step, inside + index * self.column_bytes) for index in range(size)]
             tail = self.width % size
             yield [(True, pairs[:tail]), (chunk < self.chunks - 1, pairs[tail:])] if tail else [(True, pairs)]
+
+    def prefetch_tile(self, row_at: Callable[[Value], Row]) -> None:
+        sectors = max(1, self.column_bytes // SECTOR)
+        first_column, sector = split_index(self.context.place.thread, sectors)
+        row = row_at(sector * (SECTOR // self.itemsize))
+        with when(row.valid), loop(first_column, self.width, self.tiling.threads // sectors) as column:
+            prefetch_l2(self.address(row, column))
 
     def copy_run(self, pairs: list[tuple[Value, Value]]) -> None:
         loaded = [load_element(source, self.unit) for source, _ in pairs]

@@ -1,6 +1,7 @@
 """Derivatives. The first runs the backward kernel; the second is written in torch; forward mode raises."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -69,6 +70,13 @@ class Norm(Function):
     backward = staticmethod(gradients)
 
 
+@dataclass(frozen=True)
+class Opaque:
+    """torch.func takes tuples apart, and expects a gradient for each part."""
+
+    options: Options
+
+
 class TransformableNorm(Function):
     """The form that torch.func needs. It costs a signature inspection on every call, so eager calls use `Norm`."""
 
@@ -76,15 +84,13 @@ class TransformableNorm(Function):
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Any, ...]:
-        return tuple(ops._norm_forward.default(*arguments))
+        return tuple(ops._norm_forward.default(*arguments[:NORM_TENSORS], *arguments[-1].options[:OP_OPTIONS]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-        remember(ctx, inputs[:NORM_TENSORS], Options(*inputs[NORM_TENSORS:]), output)
+        remember(ctx, inputs[:NORM_TENSORS], inputs[-1].options, output)
 
-    @staticmethod
-    def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
-        return *gradients(ctx, *incoming)[:NORM_TENSORS], *[None] * OP_OPTIONS
+    backward = staticmethod(gradients)
 
 
 class NormGradient(Function):
@@ -118,14 +124,14 @@ def differentiable_norm(tensors: Sequence[Any], options: Options) -> Sequence[An
     """The statistics are made for the backward pass, but returned only if the caller asked."""
     saving = options if options.scaling else options._replace(statistics=True)
     if transforms_active():
-        y, total, mean, rstd, scales = TransformableNorm.apply(*tensors, *saving[:OP_OPTIONS])
+        y, total, mean, rstd, scales = TransformableNorm.apply(*tensors, Opaque(saving))
     else:
         y, total, mean, rstd, scales = Norm.apply(*tensors, saving)
     return (y, total, mean, rstd, scales) if options.statistics else (y, total, None, None, scales)
 
 
 def norm_autograd_kernel(*arguments: Any) -> Sequence[Any]:
-    tensors, options = arguments[:NORM_TENSORS], Options(*arguments[NORM_TENSORS:])
+    tensors, options = arguments[:NORM_TENSORS], Options.from_op(arguments[NORM_TENSORS:])
     return differentiable_norm(tensors, options) if needs_autograd(tensors) else forward_op(tensors, options)
 
 

@@ -30,7 +30,9 @@ def batched(names: Sequence[str], tensors: Sequence[Any], axes: Sequence[int | N
 
 
 def forward_rule(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-    tensors, options = arguments[:NORM_TENSORS], Options(*arguments[NORM_TENSORS:])
+    tensors, options = arguments[:NORM_TENSORS], Options.from_op(arguments[NORM_TENSORS:])
+    if options.order:
+        options = options._replace(order=(0, *(axis + 1 for axis in options.order)))
     outputs = ops._norm_forward.default(*batched(FORWARD.inputs, tensors, axes, info.batch_size), *options[:OP_OPTIONS])
     return outputs, tuple(0 if output is not None and output.dim() else None for output in outputs)
 

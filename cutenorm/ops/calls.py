@@ -59,4 +59,4 @@ def transpose(x: Tensor) -> Tensor:
 
 
 # Dynamo records this op and does not look inside, so the choices in `norm` are made when the graph is run.
-define_composite("_norm", NORM_SIGNATURE, lambda *all: tuple(norm(all[:NORM_TENSORS], Options(*all[NORM_TENSORS:]))))
+define_composite("_norm", NORM_SIGNATURE, lambda *all: tuple(norm(all[:NORM_TENSORS], Options.from_op(all[NORM_TENSORS:]))))

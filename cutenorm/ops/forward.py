@@ -63,9 +63,10 @@ def statistics_dtype(given: Tensors) -> torch.dtype:
 def allocate(options: Options, given: Tensors) -> Tensors:
     check(options, given)
     x, made = given["x"], {}
-    if "out" not in given:
-        strides = torch.contiguous_format if options.contiguous else torch.preserve_format
-        made["y"] = torch.empty_like(x, dtype=options.out_dtype, memory_format=strides)
+    if options.order:
+        made["y"] = torch.empty_permuted(x.shape, options.order, dtype=options.out_dtype or x.dtype, device=x.device)
+    elif "out" not in given:
+        made["y"] = torch.empty_like(x, dtype=options.out_dtype)
     if "residual" in given and "residual_out" not in given:
         made["sum"] = torch.empty_like(x, dtype=options.residual_dtype or torch.promote_types(x.dtype, given["residual"].dtype))
     if options.statistics:

@@ -24,7 +24,7 @@ NORM_TENSORS = 6
 NORM_SIGNATURE = (
     "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? gate, Tensor? scale, int center, float eps, "
     "float weight_offset, ScalarType? round_to, ScalarType? out_dtype, ScalarType? residual_dtype, "
-    "str gate_activation, bool gate_first, bool contiguous, bool statistics, str? scaling, float scale_number) "
+    "str gate_activation, bool gate_first, int[]? order, bool statistics, str? scaling, float scale_number) "
     "-> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)"
 )
 BACKWARD_TENSORS = len(BACKWARD.inputs)
@@ -48,7 +48,7 @@ def allocate_only(operation: Operation, options: Any, inputs: Sequence[Any]) -> 
 
 
 def norm_forward(run: Runner, *arguments: Any) -> tuple[Any, ...]:
-    return tuple(run(FORWARD, Options(*arguments[NORM_TENSORS:]), arguments[:NORM_TENSORS]))
+    return tuple(run(FORWARD, Options.from_op(arguments[NORM_TENSORS:]), arguments[:NORM_TENSORS]))
 
 
 def norm_backward(run: Runner, *arguments: Any) -> tuple[Any, ...]:
@@ -61,7 +61,7 @@ def transpose_forward(run: Runner, x: Tensor) -> Tensor:
 
 def norm_into(run: Runner, *arguments: Any) -> None:
     x, out, residual, weight, bias, scale, normed_out, block_scale, center, eps, offset, scaling, number, pdl = arguments
-    options = Options(center, eps, offset, None, None, None, "silu", False, False, False, scaling, number, False, pdl)
+    options = Options(center, eps, offset, None, None, None, "silu", False, None, False, scaling, number, False, pdl)
     x = out if x is None else x
     if block_scale is not None:
         block_scale = block_scale.t()[: x.shape[0]]

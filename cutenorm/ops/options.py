@@ -1,6 +1,7 @@
 """The arguments of a call that are not tensors. They are named tuples because each call hashes one."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,12 +20,17 @@ class Options(NamedTuple):
     residual_dtype: torch.dtype | None = None
     gate_activation: str = "silu"
     gate_first: bool = False
-    contiguous: bool = False  # y's strides, in place of empty_like's
+    order: tuple[int, ...] | None = None  # y's axes as they lie in memory, outermost first; None follows x
     statistics: bool = False
     scaling: str | None = None  # where out_dtype is an 8-bit one: "number", "tensor", "token" or "block"
     scale_number: float = 1.0  # the static scale, or the smallest peak from which a dynamic one is made
     round_sum: bool = True
     dependent_launch: bool = True
+
+    @staticmethod
+    def from_op(arguments: Sequence[Any]) -> "Options":
+        """The dispatcher hands over a list where a tuple went in, and a list cannot be hashed."""
+        return Options._make([*(tuple(value) if isinstance(value, list) else value for value in arguments), True, True])
 
 
 OP_OPTIONS = Options._fields.index("round_sum")

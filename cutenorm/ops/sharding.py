@@ -41,7 +41,7 @@ def replicated(tensors: Sequence[Any], present: Sequence[object]) -> Strategy:
 
 @register_sharding(ops._norm_forward.default)
 def forward_strategies(*arguments: Any) -> list[Strategy]:
-    tensors, options = arguments[:NORM_TENSORS], Options(*arguments[NORM_TENSORS:])
+    tensors, options = arguments[:NORM_TENSORS], Options.from_op(arguments[NORM_TENSORS:])
     has_scales = options.scaling not in (None, "tensor")
     present = [True, tensors[1] is not None, options.statistics and options.center, options.statistics, has_scales]
     strategies = [replicated(tensors, present)]

@@ -9,12 +9,11 @@ from torch import Tensor
 from .device import Device
 from .layout import Layout, View, dtype_name
 from .. import tiling as tilings
-from ..spec import VECTOR_BYTES, Access, FinishSpec, Formula, NormSpec, TransposeSpec
+from ..spec import PARAMETERS, VECTOR_BYTES, Access, FinishSpec, Formula, NormSpec, TransposeSpec
 from ..tiling import FINISH_COLUMNS, Tiling, Variant, ceil_div, chunk_elements, partials_pitch, transpose_tile
 
 # The variant that stands in for all others in a bundle takes any strides over this many leading axes.
 GENERAL_AXES = 4
-PARAMETERS = ("weight", "bias")
 PARAMETER_GRADIENTS = ("dweight", "dbias")
 
 
@@ -47,10 +46,7 @@ def norm_variant(base: NormSpec, layout: Layout, device: Device) -> tuple[Varian
         return Variant(spec, device.target, tilings.tiling_for(spec, device.target, few_rows and not general))
 
     exact = [layout.access(view, base.width, chunk_elements(base.row_dtype)) for view in layout.views]
-    frugal = [
-        Access.STRIDED if access.transposed or (access is Access.SHIFTED and view.written) else access
-        for view, access in zip(layout.views, exact, strict=True)
-    ]
+    frugal = [Access.STRIDED if access.transposed or access is Access.SHIFTED else access for access in exact]
     fastest = candidate(layout, exact, False)
     fastest = fastest if fastest.tiling else candidate(layout, frugal, False)
     padded = layout.padded(GENERAL_AXES)

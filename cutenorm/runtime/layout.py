@@ -7,7 +7,7 @@ from itertools import groupby
 
 from torch import Tensor
 
-from ..spec import ITEMSIZE, VECTOR_BYTES, Access, Operand
+from ..spec import ITEMSIZE, PARAMETERS, VECTOR_BYTES, Access, Operand
 
 # Narrower rows are mostly edges, which a shifted access moves an element at a time anyway.
 NARROWEST_SHIFTED = 32
@@ -15,12 +15,6 @@ NARROWEST_SHIFTED = 32
 
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def byte_span(tensor: Tensor) -> int:
-    """From a tensor's first byte to just past its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 @dataclass(frozen=True)
@@ -32,7 +26,6 @@ class View:
     strides: tuple[int, ...]
     step: int = 0  # between the elements of a row
     misalignment: int = 0
-    span: int = 0
     written: bool = False
     access: Access | None = None  # set where it does not follow from the strides
 
@@ -42,7 +35,7 @@ class View:
         strides = [0 if length == 1 else stride * size for length, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         *leading, step = [0] * (rank - tensor.dim()) + strides
         misalignment = tensor.data_ptr() % VECTOR_BYTES
-        return View(name, dtype_name(tensor.dtype), tuple(leading), step, misalignment, byte_span(tensor), written, access)
+        return View(name, dtype_name(tensor.dtype), tuple(leading), step, misalignment, written, access)
 
     def is_aligned(self, size: int, *strides: int) -> bool:
         return all(offset % size == 0 for offset in (self.misalignment, *strides))
@@ -94,8 +87,8 @@ class Layout:
         if view.step == itemsize:
             if view.is_aligned(min(chunk * itemsize, VECTOR_BYTES), *view.strides):
                 return Access.VECTOR
-            return Access.SHIFTED if width >= NARROWEST_SHIFTED else Access.STRIDED
-        if width > 1 and view.step and view.strides[-1] == itemsize and view.name not in ("weight", "bias"):
+            return Access.SHIFTED if width >= NARROWEST_SHIFTED and view.name not in PARAMETERS else Access.STRIDED
+        if width > 1 and view.step and view.strides[-1] == itemsize and view.name not in PARAMETERS:
             paired = itemsize == 2 and self.sizes[-1] % 2 == 0 and view.is_aligned(4, view.step, *view.strides[:-1])
             return Access.TRANSPOSED_PAIRS if paired else Access.TRANSPOSED
         return Access.STRIDED
@@ -114,5 +107,5 @@ class Layout:
             values |= {f"size{axis}": size, f"magic{axis}": magic - 2**64, f"shift{axis}": shift}
         for view in self.views:
             values |= {f"{view.name}_stride{axis}": stride for axis, stride in enumerate(view.strides)}
-            values |= {f"{view.name}_step": view.step, f"{view.name}_span": view.span}
+            values |= {f"{view.name}_step": view.step}
         return values

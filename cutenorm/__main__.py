@@ -1,0 +1,57 @@
+"""Checks and times both norms. `compile` builds a bundle of cubins, and `info` shows what is installed and cached."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from .commands import bundling, check, info
+from .runtime.bundle import BundleError
+from .spec import ITEMSIZE, QUANT_MAX, SHARED_MEMORY_KIB
+
+FLOATS = [name for name in ITEMSIZE if name not in QUANT_MAX]
+SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+
+
+def dtype_name(text: str) -> str:
+    return SHORT_NAMES.get(text.lower(), text.lower().removeprefix("torch."))
+
+
+def arch_name(text: str) -> str:
+    return "sm_" + text.lower().removeprefix("sm").lstrip("_").removesuffix("a").replace(".", "")
+
+
+def parser() -> argparse.ArgumentParser:
+    main = argparse.ArgumentParser("python -m cutenorm", description=__doc__)
+    main.set_defaults(run=check.run)
+    commands = main.add_subparsers(title="commands")
+    commands.add_parser("info", help="print the card, the versions, the cache and the bundle").set_defaults(run=info.run)
+    build = commands.add_parser("compile", help="build a bundle of cubins; needs no GPU", description=bundling.__doc__)
+    build.set_defaults(run=bundling.run)
+    several = {"nargs": "+", "action": "extend", "default": []}
+    architectures = [f"sm_{capability}" for capability in SHARED_MEMORY_KIB]
+    for flag, keywords in {
+        "--config": {"type": Path, "help": "a Hugging Face config.json, or its folder: gives the widths and the dtype"},
+        "--width": several | {"type": int, "help": "widths of the normalised axis"},
+        "--dtype": several | {"type": dtype_name, "choices": FLOATS, "help": "of x (default: the config's, or bfloat16)"},
+        "--weight-dtype": several | {"type": dtype_name, "choices": FLOATS, "help": "more weight dtypes, beside x's and float32"},
+        "--residual-dtype": several | {"type": dtype_name, "choices": FLOATS, "help": "more residual dtypes, beside x's"},
+        "--quant-dtype": several | {"type": dtype_name, "choices": list(QUANT_MAX), "help": "(default: float8_e4m3fn)"},
+        "--arch": several | {"type": arch_name, "choices": architectures, "help": "(default: sm_90)"},
+        "--calls": several | {"choices": list(bundling.FAMILIES), "help": f"(default: {' '.join(bundling.USUAL_FAMILIES)})"},
+        "--training": {"action": "store_true", "help": "add the backward pass, and the forward that saves for it"},
+        "--output": {"type": Path, "default": Path("kernels.zip"), "help": "(default: kernels.zip)"},
+    }.items():
+        build.add_argument(flag, **keywords)  # type: ignore[arg-type]
+    return main
+
+
+def main() -> None:
+    arguments = parser().parse_args()
+    try:
+        arguments.run(arguments)
+    except (BundleError, OSError, ValueError) as error:
+        sys.exit(f"cutenorm: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""The card, the versions, and what the cache and the bundle hold. It needs only torch and cuda-python."""
+
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable
+from importlib import metadata
+
+import torch
+
+from .. import __version__
+from ..runtime.cache import cache_folder
+from ..runtime.cubin import source_hash
+from ..runtime.driver import driver_version
+from ..runtime.sources import active_bundle
+
+
+def census(entry_names: Iterable[str]) -> str:
+    counts = Counter(" ".join(name.split("-")[:2]) for name in entry_names)
+    return ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items())) or "no kernels"
+
+
+def run(arguments: Namespace) -> None:
+    print(f"cutenorm {__version__}, kernel source {source_hash()}")
+    for package in ("torch", "cuda-bindings", "nvidia-cutlass-dsl"):
+        print(package, next((found.version for found in metadata.distributions(name=package)), "is not installed"))
+    for index in range(torch.cuda.device_count()):
+        card = torch.cuda.get_device_properties(index)
+        print(f"GPU {index}: {card.name}, sm_{card.major}{card.minor}, driver for CUDA {driver_version()}")
+    if not torch.cuda.device_count():
+        print("GPU: none")
+    print(f"Cache {cache_folder()}: {census(file.name for file in cache_folder().glob('*.kernel'))}")
+    if bundle := active_bundle():
+        for name in bundle.names:
+            bundle.cubin(name)
+        print(f"Bundle {bundle.path}: {census(bundle.names)}; all checksums match\nBuilt by: {bundle.command}")
+    else:
+        print("Bundle: none (CUTENORM_BUNDLE is not set)")

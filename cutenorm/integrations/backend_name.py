@@ -1,0 +1,36 @@
+"""Makes torch.compile(backend="cutenorm") work from a checkout, where there is no entry point to find."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+REGISTRY = "torch._dynamo.backends.registry"
+
+
+def backend() -> Any:
+    return import_module(".backend", __package__)
+
+
+def register(registry: Any) -> None:
+    if not metadata.entry_points(group="torch_dynamo_backends", name="cutenorm"):
+        registry.register_backend(lambda *arguments, **keywords: backend().compile_backend(*arguments, **keywords), "cutenorm")
+
+
+class RegistryWatcher:
+    """Importing Dynamo takes over a second, so the name is registered only once something else imports it."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name == REGISTRY else None
+        if spec:
+            run = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (run(module), register(module))
+        return spec
+
+
+def register_backend_name() -> None:
+    if REGISTRY in sys.modules:
+        register(sys.modules[REGISTRY])
+    else:
+        sys.meta_path.insert(0, RegistryWatcher())

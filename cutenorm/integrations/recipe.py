@@ -1,0 +1,96 @@
+"""How one module's call, with given dtypes and strides, is done with cutenorm."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops import calls
+from ..ops.options import Options
+from ..runtime.layout import dtype_name
+
+PROFILE = "_cutenorm_profile"  # the attribute of a patched module; where it is None, the original forward runs
+
+
+class Signature(NamedTuple):
+    """All that a module's rounding, output dtype and output strides may depend on."""
+
+    dtype: torch.dtype
+    order: tuple[int, ...]  # x's axes as they lie in memory, outermost first
+    gate_dtype: torch.dtype | None
+    gate_order: tuple[int, ...] | None
+    parameter_dtypes: tuple[torch.dtype, ...]
+    autocast: str | None  # the dispatch key, where it is on
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """An insertion sort, because torch.compile can follow comparisons of symbolic strides but not `sorted`."""
+    if tensor.is_contiguous():
+        return tuple(range(tensor.dim()))
+    order: list[int] = []
+    for axis in range(tensor.dim()):
+        position = len(order)
+        while position and tensor.stride(order[position - 1]) < tensor.stride(axis):
+            position -= 1
+        order.insert(position, axis)
+    return tuple(order)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Which elements of x form a row: an axis, the last `span` axes together, or a group within the last axis."""
+
+    axis: int = -1
+    span: int = 1
+    groups: int = 1
+
+    def rows(self, tensor: Any) -> Any:
+        if tensor is None:
+            return None
+        if self.axis != -1:
+            return tensor.movedim(self.axis, -1)
+        return tensor.flatten(-self.span) if self.span > 1 else tensor.unflatten(-1, (self.groups, -1)) if self.groups > 1 else tensor
+
+    def parameter(self, tensor: Any) -> Any:
+        return tensor.reshape(-1) if tensor is not None and self.axis != -1 else self.rows(tensor)
+
+    def restored(self, y: Tensor, x: Tensor) -> Tensor:
+        if self.axis != -1:
+            return y.movedim(-1, self.axis)
+        return y.unflatten(-1, x.shape[-self.span :]) if self.span > 1 else y.flatten(-2) if self.groups > 1 else y
+
+
+@dataclass(frozen=True)
+class Recipe:
+    geometry: Geometry
+    options: Options
+    weight: str | None  # the module's names for them
+    bias: str | None
+    gated: bool
+    fixed_shape: tuple[int, ...] | None = None  # of the normalised axes, where no parameter enforces it
+    drops_rounding: bool = False
+
+    def apply(self, module: torch.nn.Module, x: Tensor, gate: Tensor | None) -> Tensor:
+        geometry = self.geometry
+        if self.fixed_shape and x.movedim(geometry.axis, -1).shape[-geometry.span :] != self.fixed_shape:
+            raise ValueError(f"x has shape {tuple(x.shape)}, but this module normalises over {self.fixed_shape}")
+        weight, bias = (geometry.parameter(getattr(module, name)) if name else None for name in (self.weight, self.bias))
+        gate = gate if gate is None or gate.shape == x.shape else gate.expand_as(x)
+        y = calls.norm((geometry.rows(x), None, weight, bias, geometry.rows(gate), None), self.options)[0]
+        return geometry.restored(y, x)
+
+    def __str__(self) -> str:
+        options, geometry = self.options, self.geometry
+        parts = {
+            f"eps={options.eps:g}": True,
+            "no weight": not self.weight,
+            "bias": self.bias,
+            f"weight_offset={options.weight_offset:g}": options.weight_offset,
+            f"round_to={dtype_name(options.round_to)}": options.round_to,
+            f"dim={geometry.axis}": geometry.axis != -1,
+            f"last {geometry.span} axes": geometry.span > 1,
+            f"{geometry.groups} groups": geometry.groups > 1,
+            f"{options.gate_activation} gate {'first' if options.gate_first else 'after'}": self.gated,
+        }
+        return f"{'layernorm' if options.center else 'rmsnorm'}({', '.join(part for part, shown in parts.items() if shown)})"

@@ -1,0 +1,116 @@
+"""What a serving loop and an eager training loop feel: `python -m perf.latency`."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cutenorm.tables import table
+from cutenorm.timing import device_time
+
+from . import results
+from .cases import EPS, Case
+from .contenders import CONTENDERS, OURS, Forward
+
+FIRST_CALL = """
+import sys, time, torch, cutenorm
+x = torch.ones(16, 4096, dtype=torch.bfloat16, device="cuda")
+weight = x[0].clone()
+torch.cuda.synchronize()
+start = time.perf_counter()
+cutenorm.rmsnorm(x, weight)
+torch.cuda.synchronize()
+print(1e6 * (time.perf_counter() - start), "cutlass" in sys.modules)
+"""
+LAYERS, PROJECTION = 128, 128
+
+
+def contenders(case: Case, *names: str) -> dict[str, Forward]:
+    found = {}
+    for name in names:
+        with suppress(ModuleNotFoundError):
+            found[name] = CONTENDERS[name](case)
+    return {name: forward for name, forward in found.items() if forward}
+
+
+def host_times(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
+    """Wall time a call, with the GPU's time included. The contenders take turns, so that they see the same host."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(16):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            torch.cuda.synchronize()
+            samples[name].append(1e6 * (time.perf_counter() - start) / repeats)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def eager_forward() -> dict[str, float]:
+    case = Case("rms", 16, 4096)
+    forwards = contenders(case, OURS, "torch", "FlashInfer", "QuACK")
+    forwards["torch.ops.cutenorm"] = lambda t: torch.ops.cutenorm.rmsnorm(t["x"], t["weight"], EPS)
+    return host_times({name: partial(forward, case.inputs()) for name, forward in forwards.items()}, 500)
+
+
+def eager_training_step() -> dict[str, float]:
+    case = Case("rms_bwd", 1024, 4096)
+    *leaves, dy = (tensors := case.inputs())["x"].requires_grad_(), tensors["weight"].requires_grad_(), tensors["dy"]
+
+    def step(forward: Forward) -> None:
+        torch.autograd.grad(forward(tensors), leaves, dy)
+
+    return host_times({name: partial(step, forward) for name, forward in contenders(case, OURS, "torch", "QuACK", "Liger").items()}, 100)
+
+
+def between_gemms(case: Case) -> dict[str, float]:
+    """A chain of layers: each norm reads what a GEMM has just written, and another GEMM reads its output."""
+    layers = [case.inputs() for _ in range(LAYERS)]
+    down, up = (torch.randn(LAYERS, *shape, dtype=torch.bfloat16, device="cuda") / shape[0] ** 0.5 for shape in [(case.width, PROJECTION), (PROJECTION, case.width)])
+
+    def chain(forward: Forward) -> None:
+        x = layers[0]["x"].clone()
+        for index, tensors in enumerate(layers):
+            y = forward(tensors | {"x": x})
+            x = (y[0] if isinstance(y, tuple) else y) @ down[index] @ up[index]
+
+    forwards = {"no norm": lambda t: t["x"], **contenders(case, OURS, "compile", "QuACK", "FlashInfer", "Liger")}
+    return {name: device_time([partial(chain, forward)]) / LAYERS for name, forward in forwards.items()}
+
+
+def first_call() -> dict[str, float]:
+    for _ in range(2):  # the first run fills the cache
+        elapsed, imported = subprocess.check_output([sys.executable, "-c", FIRST_CALL], text=True).split()
+    if imported != "False":
+        raise SystemExit("a call with a warm cache imported the CuTe DSL")
+    return {OURS: float(elapsed)}
+
+
+def latency_table(measured: dict[str, dict[str, float]]) -> str:
+    names = list(dict.fromkeys(name for times in measured.values() for name in times))
+    return table(["Microseconds", *names], ([title, *(f"{times[name]:.2f}" if name in times else "" for name in names)] for title, times in measured.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=results.FOLDER)
+    output = parser.parse_args().output
+    results.require_gpu()
+    measured = {"eager rms 16x4096": eager_forward(), "eager rms 1024x4096, forward and backward": eager_training_step()}
+    for case in (Case("rms", 1, 4096), Case("rms", 16, 7168), Case("add", 16, 4096), Case("rms", 128, 4096)):
+        measured[f"{case} and two GEMMs"] = between_gemms(case)
+    measured["first call, warm cache"] = first_call()
+    print(latency_table(measured), "\nSaved", results.save("latency", {"us": measured}, output))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Whole models before and after `patch`, beside Liger's norm: `python -m perf.models`. It needs transformers."""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import cutenorm
+from cutenorm.tables import table
+from cutenorm.timing import device_time
+
+from . import results
+from .latency import host_times
+
+LAYERS, DECODE_BATCH, PROMPT, TRAIN_SHAPE = 4, 16, 128, (8, 512)
+NORMS = ("original", "patched", "Liger")
+Step = Callable[[], Any]
+
+
+def build(name: str) -> Any:
+    """Random weights, with the layer sizes of Llama 3.2 1B and of T5-base."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        if name == "Llama":
+            sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+            return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=LAYERS, **sizes)).bfloat16()
+        sizes = {"d_model": 768, "d_ff": 3072, "num_heads": 12, "decoder_start_token_id": 0}
+        return transformers.T5ForConditionalGeneration(transformers.T5Config(num_layers=LAYERS, dropout_rate=0.0, **sizes)).bfloat16()
+
+
+def use_liger(model: Any) -> None:
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+        return LigerRMSNormFunction.apply(x, self.weight, self.variance_epsilon, 0.0, "llama", False, None)
+
+    for module in model.modules():
+        if hasattr(module, "variance_epsilon"):
+            module.__class__ = type("LigerNorm", (torch.nn.Module,), {"forward": forward})
+
+
+def decode_step(name: str, model: Any, run: Any) -> Step:
+    """One token for each sequence. The cache is cut back afterwards, so every step is the same."""
+    prompt = torch.randint(1000, (DECODE_BATCH, PROMPT), device="cuda")
+    with torch.no_grad():
+        first = model.eval()(input_ids=prompt, use_cache=True, **({"decoder_input_ids": prompt} if name == "T5" else {}))
+    token, cache = prompt[:, :1].clone(), first.past_key_values
+    inputs = {"decoder_input_ids": token, "encoder_outputs": (first.encoder_last_hidden_state,)} if name == "T5" else {"input_ids": token}
+    layers = getattr(cache, "self_attention_cache", cache).layers
+    saved = [(layer.keys, layer.values) for layer in layers]
+
+    @torch.no_grad()
+    def step() -> None:
+        run(**inputs, past_key_values=cache, use_cache=True)
+        for layer, (keys, values) in zip(layers, saved, strict=True):
+            layer.keys, layer.values = keys, values
+
+    return step
+
+
+def training_step(name: str, model: Any, run: Any) -> Step:
+    """Forward and backward, with no optimiser."""
+    tokens = torch.randint(1000, TRAIN_SHAPE, device="cuda")
+    inputs = {"decoder_input_ids": tokens} if name == "T5" else {}
+
+    def step() -> None:
+        model.zero_grad()
+        run(input_ids=tokens, labels=tokens, use_cache=False, **inputs).loss.backward()
+
+    return step
+
+
+def measure(all_compiled: Any, gpu: Any, name: str, kind: str, norm: str) -> dict[str, float]:
+    try:
+        model = build(name)
+        {"original": id, "patched": cutenorm.patch, "Liger": use_liger}[norm](model)  # type: ignore[operator]
+        make = decode_step if kind == "decode" else training_step
+        steps = {"eager": make(name, model, model), "compiled": make(name, model, torch.compile(model, dynamic=False))}
+        for step in [*steps.values()] * 2:
+            step()
+        torch.cuda.synchronize()
+    finally:
+        all_compiled.wait()
+    with gpu:
+        times = host_times(steps, 5 if kind == "decode" else 1)
+        return times | ({"eager, in a CUDA graph": device_time([steps["eager"]])} if kind == "decode" else {})
+
+
+def models_table(measured: dict[str, dict[str, float]]) -> str:
+    return table(["Milliseconds a step", *NORMS], ([title, *(f"{times[norm] / 1000:.3f}" if norm in times else "" for norm in NORMS)] for title, times in measured.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=results.FOLDER)
+    output = parser.parse_args().output
+    results.require_gpu()
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    jobs, context = list(itertools.product(("Llama", "T5"), ("decode", "training"), NORMS)), multiprocessing.get_context("spawn")
+    measured: dict[str, dict[str, float]] = {}
+    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
+        work = partial(measure, manager.Barrier(len(jobs)), manager.Lock())
+        for (name, kind, norm), future in [(job, pool.submit(work, *job)) for job in jobs]:
+            if future.exception():
+                print(f"{name} {kind} with the {norm} norm failed: {future.exception()!r:.500}")
+                continue
+            for mode, time in future.result().items():
+                measured.setdefault(f"{name} {kind}, {mode}", {})[norm] = time
+    print(models_table(measured), "\nSaved", results.save("models", {"transformers": transformers.__version__, "us": measured}, output))
+
+
+if __name__ == "__main__":
+    main()
