@@ -24,7 +24,7 @@ from cutenorm.tables import table
 WIDTH, HEADS = 96, 4
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SHAPES = [(2, 7, WIDTH), (11, WIDTH), (2, 7, HEADS, WIDTH), (2, WIDTH, 5, 3), (2, WIDTH, 9), (2, WIDTH, 3, 4, 5)]
-ARGUMENTS = {"eps": 1e-5, "group_size": WIDTH // HEADS, "n_groups": HEADS, "num_groups": HEADS, "num_heads": HEADS}
+ARGUMENTS = {"eps": 1e-5, "group_size": WIDTH // HEADS, "n_groups": HEADS, "num_groups": HEADS, "num_heads": HEADS, "data_format": "channels_first"}
 
 
 class AnyConfig:
@@ -48,9 +48,12 @@ def instance_of(kind: type) -> nn.Module:
     given = {}
     for name, parameter in inspect.signature(kind).parameters.items():
         required = parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-        if required or (parameter.default is None and re.search("size|dim|shape", name)):
+        if required or name == "data_format" or (parameter.default is None and re.search("size|dim|shape", name)):
             given[name] = AnyConfig() if name == "config" else ARGUMENTS.get(name, WIDTH)
-    module = kind(**given) if given or not issubclass(kind, nn.LayerNorm) else kind(WIDTH)
+    try:
+        module = kind(**given)
+    except TypeError:  # it passes its arguments on to torch's, or it is per head
+        module = kind((HEADS, WIDTH))
     for parameter in module.parameters():
         nn.init.normal_(parameter, 0.5)
     return module.eval()
@@ -97,7 +100,7 @@ def outcome(kind: type) -> str:
         return "skipped: " + ("only its inner norms are replaced" if report.replaced else entry.notes.split(":")[0])
     with torch.no_grad():
         problem = check(original, patched, "rounds other steps" not in entry.notes)
-    return f"WRONG: {problem}" if problem else "replaced" + ", gated" * ("gate" in entry.variant)
+    return f"WRONG: {problem}" if problem else "replaced" + ", gated" * ("gate" in entry.variant) + ", channels first" * ("dim=" in entry.variant)
 
 
 def sweep() -> dict[str, list[str]]:

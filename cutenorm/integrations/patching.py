@@ -77,7 +77,10 @@ def children_read_directly(parent: type) -> set[str]:
 def describe(model: nn.Module, name: str, module: nn.Module, profile: Profile) -> Entry:
     """Rounding shows only in 16 bits, so an fp32 module is described as it would be in bf16."""
     dtype = next((tensor.dtype for tensor in own_tensors(module).values() if tensor.dtype in HALVES), torch.bfloat16)
-    recipe = profile.recipe(profile.plain_signature(profile.rank, dtype, bool(profile.gate_name)))
+    signature = profile.plain_signature(profile.rank, dtype, bool(profile.gate_name))
+    recipe = profile.recipe(signature)
+    if isinstance(recipe, str):  # some keep their parameters in fp32
+        recipe = profile.recipe(signature._replace(parameter_dtypes=(torch.float32,) * len(profile.tensor_names)))
     if isinstance(recipe, str):
         raise Mismatch(recipe)
     notes = ["in 16 bits it rounds other steps too, which now stay in fp32"] * recipe.drops_rounding

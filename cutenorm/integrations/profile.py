@@ -5,6 +5,7 @@ import math
 import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import astuple
 from typing import Any, TypeVar
 
@@ -63,10 +64,10 @@ class Profile:
         if not 1 <= len(parameters) <= 2 or any(each.kind is not each.POSITIONAL_OR_KEYWORD for each in parameters):
             raise Mismatch(f"its forward takes ({', '.join(self.arguments.parameters)}), not x and perhaps a gate")
         self.input_name, self.gate_name = parameters[0].name, parameters[1].name if parameters[1:] else None
-        self.gate_required = bool(self.gate_name) and parameters[1].default is not None
         self.rank = self.first_rank(gated=bool(self.gate_name))
-        if self.gate_name and not self.gate_required:
-            self.first_rank(gated=False)
+        if self.gate_name:
+            with suppress(DoesNotRun):  # the gate may be required
+                self.first_rank(gated=False)
 
     @staticmethod
     def of(module: nn.Module) -> "Profile":

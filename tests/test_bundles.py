@@ -1,0 +1,146 @@
+"""Bundles of cubins, and the command line."""
+
+import json
+import random
+import sys
+import zipfile
+
+import pytest
+import torch
+
+import cutenorm
+from cutenorm import flashinfer
+from cutenorm.__main__ import parser
+from cutenorm.commands.bundling import variants_for
+from cutenorm.commands.model_config import read_config
+from cutenorm.runtime import sources
+from cutenorm.runtime.bundle import Bundle
+from cutenorm.runtime.plan import recording
+from cutenorm.spec import Target
+
+from .helpers import BF16, FP32, LAYOUTS, laid_out, python
+
+HOPPER = Target.named("sm_90")
+NO_COMPILER = "import sys; sys.modules.update(cutlass=None, tabulate=None); import torch, cutenorm\n"
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundle")
+    (folder / "config.json").write_text(json.dumps({"hidden_size": 512, "dtype": "float16"}))
+    arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else "sm_90"
+    python(None, "-m", "cutenorm", "compile", "--config", folder, "--calls", "llama", "--arch", arch, "--output", folder / "kernels.zip")
+    return folder / "kernels.zip"
+
+
+def rewritten(bundle, path, change):
+    with zipfile.ZipFile(bundle) as source, zipfile.ZipFile(path, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, change(name, source.read(name)))
+    return path
+
+
+@pytest.mark.parametrize("width", [128, 4096, 1001])
+def test_a_bundle_serves_any_row_count_strides_and_alignment(width):
+    held, pick = set(variants_for(HOPPER, [width], ["bfloat16"], parser().parse_args(["compile", "--training"]))), random.Random(0)
+    for _ in range(150):
+        leading = [pick.choice([1, 2, 7, 300, 9000]) for _ in range(pick.randint(0, 2))] + [pick.choice([1, 3])] * pick.randint(0, 2)
+
+        def new(*shape, dtype=BF16):
+            return laid_out(torch.empty(shape, dtype=dtype, device="meta"), pick.choice(LAYOUTS))
+
+        x, other, weight = new(*leading, width), new(*leading, width), new(width, dtype=pick.choice([BF16, FP32]))
+        calls = [
+            lambda: cutenorm.add_rmsnorm(x, other, weight, round_to=BF16),  # noqa: B023
+            lambda: cutenorm.nn.functional.layer_norm(x, (width,), weight, weight),  # noqa: B023
+            lambda: cutenorm.rmsnorm(x, weight.expand(*x.shape[-2:]).clone()),  # noqa: B023
+            lambda: cutenorm.layernorm_quant(x, weight, weight),  # noqa: B023
+            lambda: flashinfer.gemma_fused_add_rmsnorm(x, other, weight),  # noqa: B023
+            lambda: flashinfer.rmsnorm_quant(new(*x.shape, dtype=torch.float8_e4m3fn), x, weight, 0.5),  # noqa: B023
+            lambda: cutenorm.rmsnorm(x.requires_grad_(), weight.requires_grad_()).backward(other),  # noqa: B023
+        ]
+        with recording(HOPPER) as recorder:
+            pick.choice(calls)()
+        assert recorder.general and recorder.general.keys() <= held
+
+
+def test_dense_calls_get_their_fastest_kernel_from_a_bundle():
+    held = set(variants_for(HOPPER, [4096], ["bfloat16"], parser().parse_args(["compile"])))
+    with recording(HOPPER) as recorder:
+        for rows in (1, 5, 600, 10**5):
+            x = torch.empty(rows, 4096, dtype=BF16, device="meta")
+            flashinfer.fused_add_rmsnorm(x, x.clone(), x[0])
+    assert recorder.fastest.keys() <= held
+
+
+def test_info_lists_the_bundle_with_no_compiler(bundle):
+    output = python(NO_COMPILER + "from cutenorm.__main__ import main; main()", "info", CUTENORM_BUNDLE=bundle)
+    assert "all checksums match" in output and "--calls llama" in output and torch.__version__.split("+")[0] in output
+
+
+@pytest.mark.gpu
+def test_the_ops_run_from_a_bundle_with_no_compiler(bundle, tmp_path):
+    code = """
+import pytest
+from tests.helpers import FP16, LAYOUTS, check, inputs, laid_out
+for rows in (1, (3, 5), 20000):
+    x, weight = inputs(rows, 512, "cuda", FP16).values()
+    results = [check(False, {"x": laid_out(x, layout), "weight": weight}, round_to=FP16)["y"] for layout in LAYOUTS]
+    assert all(torch.equal(results[0], result) for result in results)
+with pytest.raises(cutenorm.BundleError, match="--width 64 --dtype float16"):
+    cutenorm.rmsnorm(x[:, :64])
+print("served")
+"""
+    assert "served" in python(NO_COMPILER + code, CUTENORM_BUNDLE=bundle, CUTENORM_CACHE_DIR=tmp_path)
+
+
+def test_a_missing_variant_says_what_to_build(bundle, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "cutlass", None)
+    monkeypatch.setenv("CUTENORM_BUNDLE", str(bundle))
+    monkeypatch.setenv("CUTENORM_CACHE_DIR", str(tmp_path))
+    with recording(HOPPER) as recorder:
+        cutenorm.rmsnorm(torch.empty(4, 96, dtype=BF16, device="meta"), torch.empty(96, device="meta"))
+    with pytest.raises(cutenorm.BundleError, match="compile --arch sm_90 --width 96 --dtype bfloat16 --weight-dtype float32"):
+        sources.find([*recorder.fastest, *recorder.general])
+
+
+DAMAGE = {
+    "checksum does not match": lambda name, data: data[:-1] + b"?" if name.endswith(".kernel") else data,
+    "built from kernel source 0123": lambda name, data: data.replace(b'"source": "', b'"source": "0123'),
+    "has bundle format 2": lambda name, data: data.replace(b'"format": 1', b'"format": 2'),
+    "is damaged": lambda name, data: data[: len(data) // 2],
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_bad_bundle_says_what_to_do(bundle, tmp_path, message):
+    with pytest.raises(cutenorm.BundleError, match=f"{message}.*python -m cutenorm compile"):
+        opened = Bundle(rewritten(bundle, tmp_path / "bad.zip", DAMAGE[message]))
+        opened.cubin(min(opened.names))
+
+
+def test_a_truncated_or_absent_bundle(bundle, tmp_path):
+    (tmp_path / "half.zip").write_bytes(bundle.read_bytes()[:2000])
+    for name, message in {"half.zip": "is damaged", "absent.zip": "cannot read the bundle"}.items():
+        with pytest.raises(cutenorm.BundleError, match=message):
+            Bundle(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_widths_from_a_config(tmp_path, encoding):
+    config = {"torch_dtype": "bfloat16", "text_config": {"hidden_size": 2048, "num_attention_heads": 16, "q_lora_rank": None}, "vision_config": {"hidden_size": 1152}}
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
+    assert read_config(tmp_path) == ([128, 1152, 2048], ["bfloat16"])
+
+
+@pytest.mark.parametrize(("text", "message"), [("{", "not valid JSON"), ("[]", "names no width"), ('{"d_model": "512"}', "d_model in")])
+def test_a_bad_config_names_the_cause(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_config(tmp_path / "config.json")
+
+
+def test_the_main_job():
+    output = python(None, "-m", "cutenorm")
+    assert output.count("against float64: ok") == 2
+    assert "Copy, us" in output if torch.cuda.is_available() else "No CUDA GPU" in output and "Load bits" in output

@@ -1,0 +1,53 @@
+"""The regression gate, the recorded results, and the profiling script."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from perf import redraw, regression, results
+from perf.cases import ALL
+from perf.report import case_of
+
+from .helpers import ROOT
+
+USAGE = {"registers": 48, "spill_bytes": 0, "shared_bytes": 96, "load_bits": [128], "instructions": 264}
+
+
+@pytest.mark.parametrize("change", [{"registers": 49}, {"spill_bytes": 4}, {"shared_bytes": 97}, {"load_bits": [128, 16]}, {"load_bits": [64]}, {"instructions": 290}], ids=str)
+def test_the_gate_fails_on_a_regression(change, tmp_path, monkeypatch):
+    (tmp_path / "baseline.json").write_text(json.dumps({"compiler": "any", "kernels": {"rms": USAGE}}))
+    monkeypatch.setattr(regression, "BASELINE", tmp_path / "baseline.json")
+    monkeypatch.setattr(results, "FOLDER", tmp_path)
+    monkeypatch.setattr("sys.argv", ["regression"])
+    for usage, status in ((USAGE, 0), (USAGE | change, "A kernel has regressed")):
+        monkeypatch.setattr(regression, "kernel_usage", lambda usage=usage: {"rms": usage})
+        with pytest.raises(SystemExit, match=str(status)):
+            regression.main()
+
+
+def test_the_gate_allows_five_percent_more_time():
+    def timed(time):
+        return [{"op": "rms", "rows": 1, "width": 8, "dtype": "bfloat16", "copy_us": 2.0, "us": {"cutenorm": time}}]
+
+    assert regression.compare_timings(timed(2.09), timed(2.0)) and not regression.compare_timings(timed(2.11), timed(2.0))
+
+
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_a_recorded_race_has_every_case_and_is_marked_when_stale(card):
+    recorded = results.load(results.FOLDER / f"race-{card}.json")
+    assert [case_of(row) for row in recorded["cases"]] == ALL
+    assert "STALE" in regression.recorded_summary(recorded | {"source": "other"})
+
+
+@pytest.mark.parametrize("page", redraw.PAGES, ids=lambda page: page.name)
+def test_the_docs_show_the_recorded_results(page):
+    assert redraw.redrawn(page) == page.read_text(encoding="utf-8")
+
+
+@pytest.mark.skipif(torch.cuda.is_available() and bool(shutil.which("ncu")), reason="nothing is missing here")
+def test_the_profiling_script_says_what_is_missing():
+    run = subprocess.run([ROOT / "scripts/profile.sh", "rms", "16", "64"], capture_output=True, text=True)
+    assert run.returncode == 1 and ("needs a CUDA GPU" if shutil.which("ncu") else "ncu is not on the PATH") in run.stderr
