@@ -66,7 +66,9 @@ class Reference:
         results = {"y": y, "sum": total, "mean": mean, "rstd": rstd, "n": n}
         if "dy" in leaves:
             loss = (y * leaves.pop("dy")).sum() + (total * leaves.pop("dsum", 0.0)).sum()
-            results |= zip((f"d{name}" for name in leaves), torch.autograd.grad(loss, list(leaves.values())), strict=True)
+            results |= zip(
+                (f"d{name}" for name in leaves), torch.autograd.grad(loss, list(leaves.values())), strict=True
+            )
         return {name: tensor.detach() for name, tensor in results.items()}
 
     def term_margins(self, tensors: Mapping[str, Tensor], exact: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -84,9 +86,16 @@ class Reference:
         n_error = FEW_EPSILONS * (u + row_mean(u) * self.center) * rstd
         rounded_error = n_error
         if self.round_to:
-            rounded_error = n_error + (n + n_error).to(self.round_to).double() - (n - n_error).to(self.round_to).double()
+            rounded_error = (
+                n_error + (n + n_error).to(self.round_to).double() - (n - n_error).to(self.round_to).double()
+            )
         a_error = rounded_error * weight + FEW_EPSILONS * size.get("bias", 0.0)
-        margins = {"y": a_error * after, "sum": FEW_EPSILONS * total, "mean": FEW_EPSILONS * row_mean(u), "rstd": FEW_EPSILONS * rstd}
+        margins = {
+            "y": a_error * after,
+            "sum": FEW_EPSILONS * total,
+            "mean": FEW_EPSILONS * row_mean(u),
+            "rstd": FEW_EPSILONS * rstd,
+        }
         if "dy" in size:
             da = size["dy"] * after
             dn = da * weight

@@ -26,7 +26,9 @@ SMALLEST_BLOCK_PEAK = 1e-4
 
 def _rmsnorm(input: Tensor, weight: Tensor, eps: float, offset: float, out: Tensor | None, pdl: bool | None) -> Tensor:
     if out is None:
-        options = Options(False, eps, offset) if pdl is not False else Options(False, eps, offset, dependent_launch=False)
+        options = (
+            Options(False, eps, offset) if pdl is not False else Options(False, eps, offset, dependent_launch=False)
+        )
         return calls.norm((input, None, weight, None, None, None), options)[0]
     x = None if out is input else input
     calls.norm_into(x, out, None, weight, None, None, None, None, False, eps, offset, None, 1.0, pdl is not False)
@@ -34,11 +36,20 @@ def _rmsnorm(input: Tensor, weight: Tensor, eps: float, offset: float, out: Tens
 
 
 def _quantise(
-    out: Tensor, input: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, center: bool,
-    scale: float | Tensor, eps: float, pdl: bool | None,
-) -> None:  # fmt: skip
+    out: Tensor,
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    center: bool,
+    scale: float | Tensor,
+    eps: float,
+    pdl: bool | None,
+) -> None:
     tensor, scaling, number = (scale, "tensor", 1.0) if isinstance(scale, Tensor) else (None, "number", scale)
-    calls.norm_into(input, out, residual, weight, bias, tensor, None, None, center, eps, 0.0, scaling, number, pdl is not False)
+    calls.norm_into(
+        input, out, residual, weight, bias, tensor, None, None, center, eps, 0.0, scaling, number, pdl is not False
+    )
 
 
 def _required(**tensors: Tensor | None) -> Tensor:
@@ -50,9 +61,14 @@ def _required(**tensors: Tensor | None) -> Tensor:
 
 
 def rmsnorm(
-    input: Tensor, weight: Tensor, eps: float = 1e-6, out: Tensor | None = None, enable_pdl: bool | None = None, *,
+    input: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    out: Tensor | None = None,
+    enable_pdl: bool | None = None,
+    *,
     backend: str = "auto",
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """out = input / rms(input) * weight. `backend` has no effect."""
     return _rmsnorm(input, weight, eps, 0.0, out, enable_pdl)
 
@@ -81,10 +97,17 @@ def gemma_fused_add_rmsnorm(
 
 
 def layernorm(
-    input: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None, eps: float = 1e-6, *, gemma: Tensor | None = None
+    input: Tensor,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    gemma: Tensor | None = None,
 ) -> Tensor:
     """(input - mean) / sqrt(var + eps) * gamma + beta. `gemma` is FlashInfer's spelling of `gamma`."""
-    return calls.norm((input, None, _required(gamma=gamma, gemma=gemma), _required(beta=beta), None, None), Options(True, eps))[0]
+    return calls.norm(
+        (input, None, _required(gamma=gamma, gemma=gemma), _required(beta=beta), None, None), Options(True, eps)
+    )[0]
 
 
 def rmsnorm_quant(
@@ -95,17 +118,29 @@ def rmsnorm_quant(
 
 
 def fused_add_rmsnorm_quant(
-    out: Tensor, input: Tensor, residual: Tensor, weight: Tensor, scale: float | Tensor, eps: float = 1e-6,
+    out: Tensor,
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    scale: float | Tensor,
+    eps: float = 1e-6,
     enable_pdl: bool | None = None,
-) -> None:  # fmt: skip
+) -> None:
     """residual += input; out = residual / rms(residual) * weight / scale."""
     _quantise(out, input, _required(residual=residual), weight, None, False, scale, eps, enable_pdl)
 
 
 def layernorm_quant(
-    out: Tensor, input: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None,
-    scale: float | Tensor | None = None, eps: float = 1e-6, enable_pdl: bool | None = None, *, gemma: Tensor | None = None,
-) -> None:  # fmt: skip
+    out: Tensor,
+    input: Tensor,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | Tensor | None = None,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+    *,
+    gemma: Tensor | None = None,
+) -> None:
     """out = layernorm(input, gamma, beta) / scale."""
     if scale is None:
         raise TypeError("scale must be given, as a number or a tensor")
@@ -113,9 +148,15 @@ def layernorm_quant(
 
 
 def fused_add_rmsnorm_fp8_block_quant(
-    out: Tensor, block_scale: Tensor, normed_out: Tensor, input: Tensor, residual: Tensor, weight: Tensor,
-    eps: float = 1e-6, enable_pdl: bool | None = None,
-) -> None:  # fmt: skip
+    out: Tensor,
+    block_scale: Tensor,
+    normed_out: Tensor,
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
     """residual += input; normed_out = rmsnorm(residual); out * block_scale stands for normed_out.
 
     `block_scale` is (width / 128, rows rounded up to 4). Its columns past the last row are left alone.
@@ -126,4 +167,19 @@ def fused_add_rmsnorm_fp8_block_quant(
     if block_scale.shape != expected:
         raise ValueError(f"block_scale must have shape {expected}, not {tuple(block_scale.shape)}")
     residual, normed_out, pdl = _required(residual=residual), _required(normed_out=normed_out), enable_pdl is not False
-    calls.norm_into(input, out, residual, weight, None, None, normed_out, block_scale, False, eps, 0.0, "block", SMALLEST_BLOCK_PEAK, pdl)
+    calls.norm_into(
+        input,
+        out,
+        residual,
+        weight,
+        None,
+        None,
+        normed_out,
+        block_scale,
+        False,
+        eps,
+        0.0,
+        "block",
+        SMALLEST_BLOCK_PEAK,
+        pdl,
+    )

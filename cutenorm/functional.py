@@ -29,7 +29,9 @@ def norm_along(dim: int, tensors: tuple[Any, ...], options: Options) -> Sequence
     for name, tensor in (("residual", residual), ("weight", weight), ("bias", bias), ("gate", gate)):
         if tensor is not None and (tensor.dim() > 1 or name in ("residual", "gate")):
             if tensor.dim() > x.dim():
-                raise ValueError(f"{name} has shape {tuple(tensor.shape)}, which does not fit x's shape {tuple(x.shape)}")
+                raise ValueError(
+                    f"{name} has shape {tuple(tensor.shape)}, which does not fit x's shape {tuple(x.shape)}"
+                )
             tensor = tensor[(None,) * (x.dim() - tensor.dim())].movedim(dim, -1)
         moved.append(tensor)
     return [output if output is None else output.movedim(-1, dim) for output in calls.norm((*moved, scale), options)]
@@ -87,7 +89,12 @@ def required(residual: Tensor | None) -> Tensor:
 
 
 def norm_over(
-    normalized_shape: int | Sequence[int], x: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options, keep_strides: bool = False
+    normalized_shape: int | Sequence[int],
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    options: Options,
+    keep_strides: bool = False,
 ) -> Sequence[Any]:
     """A norm over x's last axes, as torch's functions describe it. Like theirs, its output is contiguous."""
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
@@ -121,7 +128,9 @@ def quantised(tensors: tuple[Any, ...], scale: Scale, options: Options) -> tuple
         return q, scale, total
     if isinstance(scale, str):
         check_choice("scale", scale, ("token", "block"))
-        q, total, _, _, scales = calls.norm((*tensors, None), options._replace(scaling=scale, scale_number=SMALLEST_PEAK))
+        q, total, _, _, scales = calls.norm(
+            (*tensors, None), options._replace(scaling=scale, scale_number=SMALLEST_PEAK)
+        )
         return q, scales.flatten(0, -2) if scales.dim() > 1 else scales[None], total
     check_number("scale", scale)
     q, total, _, _, scales = calls.norm((*tensors, None), options._replace(scaling="number", scale_number=scale))

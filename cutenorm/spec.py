@@ -10,6 +10,8 @@ QUANT_BLOCK = 128
 VECTOR_BYTES = 16
 MAX_WIDTH = 2**31 - 1
 PARAMETERS = ("weight", "bias")
+# A forward parameter with no stride along the last leading axis is the same for each aligned run of this many rows.
+SHARING_ROWS = 16
 
 # A kernel parameter: its name, and its `struct` code ("q" is a 64-bit integer, "f" a float).
 Parameter = tuple[str, Literal["q", "f"]]
@@ -22,12 +24,7 @@ class Access(str, Enum):
     SHIFTED = "shifted"  # dense rows that start anywhere
     STRIDED = "strided"  # anything, an element at a time
     TRANSPOSED = "transposed"  # neighbouring rows, not columns, are neighbours in memory
-    TRANSPOSED_PAIRS = "transposed pairs"  # likewise, and two 16-bit rows share an aligned word
     SCALAR = "scalar"  # one fp32 number a row
-
-    @property
-    def transposed(self) -> bool:
-        return self in (Access.TRANSPOSED, Access.TRANSPOSED_PAIRS)
 
 
 @dataclass(frozen=True)
@@ -37,6 +34,7 @@ class Operand:
     access: Access
     axes: int  # it has strides along this many of the leading axes; 0 is one row shared by all
     written: bool = False
+    run: int = 1  # transposed: how many neighbouring rows one aligned access can move
 
     @property
     def itemsize(self) -> int:
@@ -69,6 +67,7 @@ class NormSpec:
     operands: tuple[Operand, ...]
     axes: int = 1  # leading axes that are left once neighbours are merged
     segment_axes: int = 0  # backward: the first axes, along which the weight or bias changes
+    long_indices: bool = False  # there are too many rows to count in 32 bits
 
     def operand(self, name: str) -> Operand | None:
         return next((operand for operand in self.operands if operand.name == name), None)
@@ -84,7 +83,7 @@ class NormSpec:
                 integers += [f"size{axis}", f"magic{axis}", f"shift{axis}"]
         for operand in self.operands:
             integers += [f"{operand.name}_stride{axis}" for axis in range(operand.axes)]
-            if operand.access is Access.STRIDED or operand.access.transposed:
+            if operand.access in (Access.STRIDED, Access.TRANSPOSED):
                 integers.append(f"{operand.name}_step")
         floats = ["eps", "weight_offset", "scale_number"]
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]

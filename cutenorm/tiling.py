@@ -1,9 +1,9 @@
-"""Pure functions from a spec and a target to a kernel's shape. kernels/geometry.py explains the words."""
+"""The shape of a kernel, and the shared memory that follows from it. kernels/geometry.py explains the words."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from .spec import ITEMSIZE, QUANT_BLOCK, VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Spec, Target, TransposeSpec
+from .spec import ITEMSIZE, VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Spec, Target, TransposeSpec
 
 WARP = 32
 FINISH_THREADS = 256
@@ -25,11 +25,11 @@ class Tiling:
     rows_per_thread: int = 1
     passes: int = 1  # over a transposed tile
     stages: int = 0  # of the cp.async ring; 0 loads straight into registers
+    staggered: bool = False  # of the next tile, only x is requested before this one has arrived
     blocks_per_sm: int = 0  # caps the registers, and the persistent grid
     early_parameters: bool = False  # load weight and bias with the row, not just before their use
-    prefetching_blocks: int = 0  # the first blocks, which may start while the previous kernel still runs
-    prefetched_tiles: int = 0
-    lookahead: int = 0
+    prefetched_tiles: int = 0  # go to the L2 cache while the previous kernel still runs; backward: in each block
+    lookahead: int = 0  # each block asks for the tile this far ahead in the L2 cache
 
     @property
     def lanes(self) -> int:
@@ -83,12 +83,19 @@ def chunk_elements(row_dtype: str) -> int:
     return VECTOR_BYTES // ITEMSIZE[row_dtype]
 
 
-def partials_pitch(width: int, tiling: Tiling) -> int:
+def padded_width(width: int, tiling: Tiling) -> int:
     return ceil_div(width, tiling.chunk) * tiling.chunk
 
 
-def transpose_tile(spec: TransposeSpec) -> int:
-    return 128 if spec.vectors and spec.itemsize < 4 else 64
+def transpose_tile(spec: TransposeSpec) -> tuple[int, int]:
+    """The rows and columns of the source that a block takes."""
+    side = 128 if spec.itemsize < 4 else 64
+    return side, side if spec.vectors else 64
+
+
+def transpose_lead(spec: TransposeSpec) -> int:
+    """Tiles of an unaligned matrix start this many rows early, since their stores start at the next aligned vector."""
+    return 0 if spec.vectors else VECTOR_BYTES // spec.itemsize
 
 
 def is_staged(spec: NormSpec, operand: Operand, tiling: Tiling) -> bool:
@@ -96,7 +103,9 @@ def is_staged(spec: NormSpec, operand: Operand, tiling: Tiling) -> bool:
     if operand.written or operand.is_parameter or operand.name == "scale":
         return False
     whole_vectors = operand.access is Access.VECTOR and spec.width % tiling.chunk == 0
-    return operand.access is Access.SHIFTED or (tiling.stages > 0 and (whole_vectors or operand.access is Access.SCALAR))
+    return operand.access is Access.SHIFTED or (
+        tiling.stages > 0 and (whole_vectors or operand.access is Access.SCALAR)
+    )
 
 
 def ring_stages(operand: Operand, tiling: Tiling) -> int:
@@ -111,6 +120,12 @@ def slot_bytes(operand: Operand, tiling: Tiling) -> int:
     return (ceil_div(size, VECTOR_BYTES) + 1) * VECTOR_BYTES if operand.access is Access.SHIFTED else size
 
 
+def tile_pitch(operand: Operand, width: int, tiling: Tiling) -> int:
+    """Bytes from one row of a transposed tile to the next: eight lanes that store side by side hit all 32 banks."""
+    skew = max(VECTOR_BYTES, 128 * operand.run // tiling.tile_rows)
+    return ceil_div(padded_width(width, tiling) * operand.itemsize - skew, 2 * skew) * 2 * skew + skew
+
+
 def reduction_bytes(tiling: Tiling) -> int:
     """One team's buffer: up to three fp32 numbers for each row and warp."""
     return 12 * tiling.rows_per_thread * power_of_two(tiling.warps * tiling.cluster)
@@ -118,88 +133,16 @@ def reduction_bytes(tiling: Tiling) -> int:
 
 def shared_memory_bound(spec: NormSpec, tiling: Tiling) -> int:
     slots = tiling.threads // tiling.lanes * tiling.rows_per_thread
-    total, spare_tiles = 0, []
+    total = PADDING_BYTES + (2 * tiling.groups * reduction_bytes(tiling) if tiling.warps * tiling.cluster > 1 else 0)
+    spare_tiles: list[tuple[int, int]] = []
     for operand in spec.operands:
+        kind = (operand.itemsize, operand.run)
         if is_staged(spec, operand, tiling) or operand.access is Access.SHIFTED:
             total += ring_stages(operand, tiling) * slots * slot_bytes(operand, tiling)
-        elif operand.access.transposed and operand.written and operand.itemsize in spare_tiles:
-            spare_tiles.remove(operand.itemsize)
-        elif operand.access.transposed:
-            spare_tiles += [] if operand.written else [operand.itemsize]
-            skew = max(4, WARP // tiling.lanes * operand.itemsize)
-            total += ceil_div(spec.width, tiling.chunk) * (tiling.chunk * tiling.tile_rows * operand.itemsize + skew)
-    summing_groups = 4 * tiling.groups * tiling.columns_per_round if spec.kernel == "backward" and tiling.groups > 1 else 0
-    reduction = 2 * tiling.groups * reduction_bytes(tiling) if tiling.warps * tiling.cluster > 1 else 0
-    return max(total + reduction + PADDING_BYTES, summing_groups)
-
-
-def team(width: int, chunk: int, chunks: int, cluster: int = 1, lanes: int = WARP) -> Tiling:
-    """The smallest team that holds the row with at most `chunks` chunks a thread."""
-    needed = ceil_div(width, chunk * cluster)
-    threads = ceil_div(needed, chunks)
-    threads = power_of_two(threads) if threads <= lanes else ceil_div(threads, lanes) * lanes
-    return Tiling(chunk, threads, ceil_div(needed, threads), cluster)
-
-
-def streaming_team(width: int, chunk: int, chunks: int, cluster: int) -> Tiling:
-    tiling = Tiling(chunk, 512, chunks, cluster)
-    return replace(tiling, rounds=ceil_div(width, tiling.columns_per_round))
-
-
-def forward_team(spec: NormSpec, target: Target) -> Tiling:
-    width, chunk = spec.width, chunk_elements(spec.row_dtype)
-    cluster = power_of_two(ceil_div(width, 4096 * chunk))
-    if cluster > (8 if target.clusters else 1):
-        return streaming_team(width, chunk, 4, 8 if target.clusters else 1)
-    tiling = team(width, chunk, 4, cluster)
-    if width % QUANT_BLOCK == 0 and tiling.lanes * chunk < QUANT_BLOCK:
-        return team(width, chunk, width // QUANT_BLOCK)
-    return tiling
-
-
-def forward_tiling(spec: NormSpec, target: Target, few_rows: bool) -> Tiling:
-    tiling = forward_team(spec, target)
-    if few_rows:
-        groups = max(1, WARP // tiling.threads_per_row)
-        return replace(tiling, groups=groups, early_parameters=tiling.threads_per_row <= 512, prefetching_blocks=2048, blocks_per_sm=1)
-    return replace(tiling, groups=max(1, 128 // tiling.threads_per_row), rows_per_thread=max(1, 4 // tiling.chunks))
-
-
-def backward_tiling(spec: NormSpec, target: Target) -> Tiling:
-    width, chunk = spec.width, chunk_elements(spec.row_dtype)
-    cluster = power_of_two(ceil_div(width, 2048 * chunk))
-    if cluster > (8 if target.clusters else 1):
-        return streaming_team(width, chunk, 2, 8 if target.clusters else 1)
-    tiling = team(width, chunk, 1 if width <= 1024 * chunk else 2, cluster)
-    tiling = replace(tiling, groups=max(1, 512 // tiling.threads_per_row), early_parameters=True)
-    tiling = replace(tiling, blocks_per_sm=1024 // tiling.threads)
-    for stages in (4, 3, 2):
-        staged = replace(tiling, stages=stages)
-        if shared_memory_bound(spec, staged) * tiling.blocks_per_sm <= target.shared_memory:
-            return staged
-    return tiling
-
-
-def transposed_tiling(spec: NormSpec, target: Target, plain: Tiling) -> Tiling | None:
-    """A tile of 32 rows or more makes 64-byte runs in global memory; wide rows get as many as fit."""
-    if plain.cluster > 1 or plain.rounds > 1:
-        return None
-    groups = max(1, power_of_two(256 // plain.threads_per_row + 1) // 2)
-    tiling = replace(plain, groups=groups, rows_per_thread=1, stages=0, prefetching_blocks=0)
-    for rows in (32, 16, 8):
-        candidate = replace(tiling, passes=max(1, rows // groups))
-        if shared_memory_bound(spec, candidate) <= target.shared_memory:
-            return candidate
-    return None
-
-
-def tiling_for(spec: NormSpec, target: Target, few_rows: bool) -> Tiling | None:
-    """None if the operands' accesses need more shared memory than the target has."""
-    tiling = forward_tiling(spec, target, few_rows) if spec.kernel == "forward" else backward_tiling(spec, target)
-    if any(operand.access.transposed for operand in spec.operands):
-        return transposed_tiling(spec, target, tiling)
-    return tiling if shared_memory_bound(spec, tiling) <= target.shared_memory else None
-
-
-def has_few_rows(rows: int, width: int) -> bool:
-    return rows * width <= 2**21
+        elif operand.access is Access.TRANSPOSED and operand.written and kind in spare_tiles:
+            spare_tiles.remove(kind)
+        elif operand.access is Access.TRANSPOSED:
+            spare_tiles += [] if operand.written else [kind]
+            total += tiling.tile_rows * tile_pitch(operand, spec.width, tiling)
+    sums_groups = spec.kernel == "backward" and tiling.groups > 1
+    return max(total, 4 * tiling.groups * tiling.columns_per_round if sums_groups else 0)

@@ -41,12 +41,18 @@ def device_time(calls: Sequence[Call], replays: int = REPLAYS, pool: Any = None)
     del outputs, graph
     if pool is None:
         torch.cuda.empty_cache()
-    return statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)) * 1000 / len(calls)
+    return (
+        statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False))
+        * 1000
+        / len(calls)
+    )
 
 
 def copy_time(bytes_moved: int) -> float:
     """The faster of two ways to read half of that many bytes and write the other half."""
-    sources = [torch.randn(bytes_moved // 4, dtype=torch.bfloat16, device="cuda") for _ in range(input_sets(bytes_moved))]
+    sources = [
+        torch.randn(bytes_moved // 4, dtype=torch.bfloat16, device="cuda") for _ in range(input_sets(bytes_moved))
+    ]
     pairs = [(source, torch.empty_like(source)) for source in sources]
     return min(
         device_time([partial(target.copy_, source) for source, target in pairs]),

@@ -11,7 +11,16 @@ EPS = 1e-6
 FP8_SCALE = 0.05
 SAMPLES, HEADS = 16, 32  # of the adaLN and per-head cases
 # Tensors of x's size that each op must read or write, forward and backward.
-TRAFFIC = {"rms": (2, 3), "ln": (2, 3), "add": (4, 4), "adaln": (2, 3), "head": (2, 3), "gated": (3, 5), "channels": (2, 3), "transpose": (2, 2)}
+TRAFFIC = {
+    "rms": (2, 3),
+    "ln": (2, 3),
+    "add": (4, 4),
+    "adaln": (2, 3),
+    "head": (2, 3),
+    "gated": (3, 5),
+    "channels": (2, 3),
+    "transpose": (2, 2),
+}
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,9 @@ class Case:
             return f"{direction}, {self.size}"
         if self.dtype != "bfloat16" and self.op != "transpose":
             return f"fp16 and fp32, {direction}"
-        return {"channels": "dim=1", "transpose": "transpose", "add": "fused add"}.get(self.norm, "adaLN, per-head, gated") + f", {direction}"
+        return {"channels": "dim=1", "transpose": "transpose", "add": "fused add"}.get(
+            self.norm, "adaLN, per-head, gated"
+        ) + f", {direction}"
 
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of x, and of the weight."""
@@ -72,7 +83,9 @@ class Case:
         names += (["dy", "dsum"] if self.norm == "add" else ["dy"]) if self.backward else []
         tensors = {name: torch.randn(shape, dtype=dtype, device=device) for name in names}
         for name in ("weight", "bias") if self.center else ("weight",):
-            tensors[name] = torch.randn(weight_shape, dtype=torch.float32 if self.norm == "ln" else dtype, device=device)
+            tensors[name] = torch.randn(
+                weight_shape, dtype=torch.float32 if self.norm == "ln" else dtype, device=device
+            )
         return tensors | ({"scale": torch.full((1,), FP8_SCALE, device=device)} if self.op == "fp8" else {})
 
     def reference(self) -> Reference:
@@ -85,7 +98,9 @@ def cases(op: str, *shapes: tuple[int, int], dtype: str = "bfloat16") -> list[Ca
 
 CORE = [
     *cases("rms", (1, 4096), (16, 7168), (128, 4096), (1024, 4096), (4096, 4096), (524288, 128), (65536, 768)),
-    *cases("rms", (32768, 2304), (16384, 4096), (16384, 5120), (8192, 8192), (16384, 4097), (2048, 32768), (256, 262144)),
+    *cases(
+        "rms", (32768, 2304), (16384, 4096), (16384, 5120), (8192, 8192), (16384, 4097), (2048, 32768), (256, 262144)
+    ),
     *cases("ln", (16, 768), (4096, 768), (65536, 768), (65536, 1152), (16384, 4096), (8192, 8192)),
     *cases("add", (16, 4096), (1024, 4096), (16384, 4096), (8192, 7168)),
     *cases("fp8", (16, 4096), (16384, 4096)),

@@ -153,7 +153,14 @@ CONTENDERS = {
     OURS: ours, "torch": eager, "compile": compiled, "QuACK": quack, "FlashInfer": flashinfer, "Liger": liger,
     "Liger CuTe": liger_cute, "cuDNN": cudnn,
 }  # fmt: skip
-PACKAGES = ["torch", "nvidia-cutlass-dsl", "quack-kernels", "flashinfer-python", "liger-kernel", "nvidia-cudnn-frontend"]
+PACKAGES = [
+    "torch",
+    "nvidia-cutlass-dsl",
+    "quack-kernels",
+    "flashinfer-python",
+    "liger-kernel",
+    "nvidia-cudnn-frontend",
+]
 
 
 def prepared(name: str, case: Case, forward: Forward, tensors: Tensors) -> Callable[[], Any]:

@@ -69,13 +69,19 @@ def eager_training_step() -> dict[str, float]:
     def step(forward: Forward) -> None:
         torch.autograd.grad(forward(tensors), leaves, dy)
 
-    return host_times({name: partial(step, forward) for name, forward in contenders(case, OURS, "torch", "QuACK", "Liger").items()}, 100)
+    return host_times(
+        {name: partial(step, forward) for name, forward in contenders(case, OURS, "torch", "QuACK", "Liger").items()},
+        100,
+    )
 
 
 def between_gemms(case: Case) -> dict[str, float]:
     """A chain of layers: each norm reads what a GEMM has just written, and another GEMM reads its output."""
     layers = [case.inputs() for _ in range(LAYERS)]
-    down, up = (torch.randn(LAYERS, *shape, dtype=torch.bfloat16, device="cuda") / shape[0] ** 0.5 for shape in [(case.width, PROJECTION), (PROJECTION, case.width)])
+    down, up = (
+        torch.randn(LAYERS, *shape, dtype=torch.bfloat16, device="cuda") / shape[0] ** 0.5
+        for shape in [(case.width, PROJECTION), (PROJECTION, case.width)]
+    )
 
     def chain(forward: Forward) -> None:
         x = layers[0]["x"].clone()
@@ -97,7 +103,13 @@ def first_call() -> dict[str, float]:
 
 def latency_table(measured: dict[str, dict[str, float]]) -> str:
     names = list(dict.fromkeys(name for times in measured.values() for name in times))
-    return table(["Microseconds", *names], ([title, *(f"{times[name]:.2f}" if name in times else "" for name in names)] for title, times in measured.items()))
+    return table(
+        ["Microseconds", *names],
+        (
+            [title, *(f"{times[name]:.2f}" if name in times else "" for name in names)]
+            for title, times in measured.items()
+        ),
+    )
 
 
 def main() -> None:
@@ -105,7 +117,10 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=results.FOLDER)
     output = parser.parse_args().output
     results.require_gpu()
-    measured = {"eager rms 16x4096": eager_forward(), "eager rms 1024x4096, forward and backward": eager_training_step()}
+    measured = {
+        "eager rms 16x4096": eager_forward(),
+        "eager rms 1024x4096, forward and backward": eager_training_step(),
+    }
     for case in (Case("rms", 1, 4096), Case("rms", 16, 7168), Case("add", 16, 4096), Case("rms", 128, 4096)):
         measured[f"{case} and two GEMMs"] = between_gemms(case)
     measured["first call, warm cache"] = first_call()

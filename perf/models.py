@@ -30,10 +30,17 @@ def build(name: str) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
         if name == "Llama":
-            sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+            sizes = {
+                "hidden_size": 2048,
+                "intermediate_size": 8192,
+                "num_attention_heads": 32,
+                "num_key_value_heads": 8,
+            }
             return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=LAYERS, **sizes)).bfloat16()
         sizes = {"d_model": 768, "d_ff": 3072, "num_heads": 12, "decoder_start_token_id": 0}
-        return transformers.T5ForConditionalGeneration(transformers.T5Config(num_layers=LAYERS, dropout_rate=0.0, **sizes)).bfloat16()
+        return transformers.T5ForConditionalGeneration(
+            transformers.T5Config(num_layers=LAYERS, dropout_rate=0.0, **sizes)
+        ).bfloat16()
 
 
 def use_liger(model: Any) -> None:
@@ -51,9 +58,15 @@ def decode_step(name: str, model: Any, run: Any) -> Step:
     """One token for each sequence. The cache is cut back afterwards, so every step is the same."""
     prompt = torch.randint(1000, (DECODE_BATCH, PROMPT), device="cuda")
     with torch.no_grad():
-        first = model.eval()(input_ids=prompt, use_cache=True, **({"decoder_input_ids": prompt} if name == "T5" else {}))
+        first = model.eval()(
+            input_ids=prompt, use_cache=True, **({"decoder_input_ids": prompt} if name == "T5" else {})
+        )
     token, cache = prompt[:, :1].clone(), first.past_key_values
-    inputs = {"decoder_input_ids": token, "encoder_outputs": (first.encoder_last_hidden_state,)} if name == "T5" else {"input_ids": token}
+    inputs = (
+        {"decoder_input_ids": token, "encoder_outputs": (first.encoder_last_hidden_state,)}
+        if name == "T5"
+        else {"input_ids": token}
+    )
     layers = getattr(cache, "self_attention_cache", cache).layers
     saved = [(layer.keys, layer.values) for layer in layers]
 
@@ -95,7 +108,13 @@ def measure(all_compiled: Any, gpu: Any, name: str, kind: str, norm: str) -> dic
 
 
 def models_table(measured: dict[str, dict[str, float]]) -> str:
-    return table(["Milliseconds a step", *NORMS], ([title, *(f"{times[norm] / 1000:.3f}" if norm in times else "" for norm in NORMS)] for title, times in measured.items()))
+    return table(
+        ["Milliseconds a step", *NORMS],
+        (
+            [title, *(f"{times[norm] / 1000:.3f}" if norm in times else "" for norm in NORMS)]
+            for title, times in measured.items()
+        ),
+    )
 
 
 def main() -> None:
@@ -104,7 +123,10 @@ def main() -> None:
     output = parser.parse_args().output
     results.require_gpu()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    jobs, context = list(itertools.product(("Llama", "T5"), ("decode", "training"), NORMS)), multiprocessing.get_context("spawn")
+    jobs, context = (
+        list(itertools.product(("Llama", "T5"), ("decode", "training"), NORMS)),
+        multiprocessing.get_context("spawn"),
+    )
     measured: dict[str, dict[str, float]] = {}
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
         work = partial(measure, manager.Barrier(len(jobs)), manager.Lock())
@@ -114,7 +136,11 @@ def main() -> None:
                 continue
             for mode, time in future.result().items():
                 measured.setdefault(f"{name} {kind}, {mode}", {})[norm] = time
-    print(models_table(measured), "\nSaved", results.save("models", {"transformers": transformers.__version__, "us": measured}, output))
+    print(
+        models_table(measured),
+        "\nSaved",
+        results.save("models", {"transformers": transformers.__version__, "us": measured}, output),
+    )
 
 
 if __name__ == "__main__":

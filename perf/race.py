@@ -29,11 +29,17 @@ PEER_ERROR = {"fp8": 0.07, "other": 0.03}
 def expected_outputs(case: Case, tensors: dict[str, Tensor]) -> list[Expected]:
     if case.op == "transpose":
         return [Expected(tensors["x"].t().double(), torch.zeros((), device="cuda"))]
-    moved = {name: t.mT if case.norm == "channels" and t.dim() > 1 else t for name, t in tensors.items() if name != "scale"}
+    moved = {
+        name: t.mT if case.norm == "channels" and t.dim() > 1 else t for name, t in tensors.items() if name != "scale"
+    }
     expected = case.reference().expected(moved)
     if case.op == "fp8":
         return [Expected((expected["y"].value / FP8_SCALE).clamp(-448, 448), expected["y"].margin / FP8_SCALE)]
-    names = [f"d{name}" for name in tensors if f"d{name}" in expected] if case.backward else ["y", "sum"][: 1 + (case.op == "add")]
+    names = (
+        [f"d{name}" for name in tensors if f"d{name}" in expected]
+        if case.backward
+        else ["y", "sum"][: 1 + (case.op == "add")]
+    )
     return [expected[name] for name in names]
 
 
@@ -43,7 +49,9 @@ def check(name: str, case: Case, outputs: Any, expected: Sequence[Expected]) -> 
         if name == OURS:
             right = error_over_bound(output, wanted) <= 1
         else:
-            right = (output.double() - wanted.value).norm() <= PEER_ERROR.get(case.op, PEER_ERROR["other"]) * wanted.value.norm()
+            right = (output.double() - wanted.value).norm() <= PEER_ERROR.get(
+                case.op, PEER_ERROR["other"]
+            ) * wanted.value.norm()
         if not right:
             raise ArithmeticError(f"{name} is wrong on {case}")
 
@@ -56,7 +64,9 @@ def attempt(name: str, failures: dict[str, str], step: Any) -> Any:
         if name == OURS:
             raise
         if not isinstance(error, ModuleNotFoundError):
-            failures[name] = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"[:160]
+            failures[name] = (
+                f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"[:160]
+            )
         return None
 
 
@@ -76,7 +86,9 @@ class Heat:
             prepared(name, self.case, forward, self.case.inputs())()
         return forward
 
-    def time(self, name: str, sets: Sequence[dict[str, Tensor]], expected: Sequence[Expected], checked: dict[str, Tensor]) -> float:
+    def time(
+        self, name: str, sets: Sequence[dict[str, Tensor]], expected: Sequence[Expected], checked: dict[str, Tensor]
+    ) -> float:
         own = {key: tensor.clone() for key, tensor in checked.items()}  # some contenders work in place
         check(name, self.case, prepared(name, self.case, self.forwards[name], own)(), expected)
         return round(device_time([prepared(name, self.case, self.forwards[name], tensors) for tensors in sets]), 3)
@@ -85,7 +97,10 @@ class Heat:
         case, checked = self.case, self.case.inputs()
         expected, sets = expected_outputs(case, checked), [case.inputs() for _ in range(input_sets(case.bytes_moved))]
         copy = copy_time(case.bytes_moved)
-        times = {name: attempt(name, self.failures, lambda name=name: self.time(name, sets, expected, checked)) for name in self.forwards}
+        times = {
+            name: attempt(name, self.failures, lambda name=name: self.time(name, sets, expected, checked))
+            for name in self.forwards
+        }
         times = {name: time for name, time in times.items() if time}
         return {**asdict(case), "copy_us": round(copy, 3), "us": times, "failures": self.failures}
 
@@ -108,9 +123,15 @@ def run_share(cases: Sequence[Case], names: Sequence[str], all_compiled: Any, gp
 def race(cases: Sequence[Case], names: Sequence[str], workers: int) -> list[dict[str, Any]]:
     workers, context, rows = min(workers, len(cases)), multiprocessing.get_context("spawn"), []
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    with context.Manager() as manager, ProcessPoolExecutor(workers, context) as pool, tqdm(total=len(cases), unit="case") as bar:
+    with (
+        context.Manager() as manager,
+        ProcessPoolExecutor(workers, context) as pool,
+        tqdm(total=len(cases), unit="case") as bar,
+    ):
         all_compiled, gpu = manager.Barrier(workers), manager.Lock()
-        for share in as_completed([pool.submit(run_share, cases[first::workers], names, all_compiled, gpu) for first in range(workers)]):
+        for share in as_completed(
+            [pool.submit(run_share, cases[first::workers], names, all_compiled, gpu) for first in range(workers)]
+        ):
             rows += share.result()
             bar.update(len(share.result()))
     return sorted(rows, key=lambda row: cases.index(Case(row["op"], row["rows"], row["width"], row["dtype"])))

@@ -39,10 +39,14 @@ def redrawn(page: Path) -> str:
 def plot(card: str, rows: list[Row]) -> Figure:
     figure = Figure(figsize=(12, 5.5), layout="constrained")
     axes = figure.subplots()
-    times = {"copy": [row["copy_us"] for row in rows]} | {name: [row["us"].get(name, float("nan")) for row in rows] for name in CONTENDERS}
+    times = {"copy": [row["copy_us"] for row in rows]} | {
+        name: [row["us"].get(name, float("nan")) for row in rows] for name in CONTENDERS
+    }
     for (name, series), marker in zip(times.items(), "_osD^vP*X", strict=True):
         bandwidth = [case_of(row).bytes_moved / time / 1e6 for row, time in zip(rows, series, strict=True)]
-        style = {"copy": {"color": "black", "s": 330}, OURS: {"color": "crimson", "s": 60, "zorder": 3}}.get(name, {"s": 24, "alpha": 0.75})
+        style = {"copy": {"color": "black", "s": 330}, OURS: {"color": "crimson", "s": 60, "zorder": 3}}.get(
+            name, {"s": 24, "alpha": 0.75}
+        )
         axes.scatter(range(len(rows)), bandwidth, marker=marker, label=name, **style)  # type: ignore[arg-type]
     axes.set_xticks(range(len(rows)), [str(case_of(row)) for row in rows], rotation=60, ha="right", fontsize=8)
     axes.set(ylabel="TB/s (higher is better)", ylim=0, title=f"Bandwidth of the mid and large cases on an {card}, bf16")

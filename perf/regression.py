@@ -49,7 +49,8 @@ def usage_regressions(now: Usage, before: Usage | None) -> list[str]:
         "more registers": -(-now["registers"] // REGISTER_GRANULE) > -(-before["registers"] // REGISTER_GRANULE),
         "more spills": now["spill_bytes"] > before["spill_bytes"],
         "more shared memory": now["shared_bytes"] > before["shared_bytes"],
-        "narrower loads": max(now["load_bits"]) < max(before["load_bits"]) or min(now["load_bits"]) < min(before["load_bits"]),
+        "narrower loads": max(now["load_bits"]) < max(before["load_bits"])
+        or min(now["load_bits"]) < min(before["load_bits"]),
         "more instructions": now["instructions"] > ALLOWED_GROWTH * before["instructions"],
     }
     return [name for name, found in worse.items() if found]
@@ -68,7 +69,9 @@ def compare_usage(usage: dict[str, Usage], baseline: dict[str, Usage]) -> bool:
 def compare_timings(rows: list[Row], recorded: list[Row]) -> bool:
     before = {case_of(row): over_copy(row) for row in recorded}
     pairs = [(case_of(row), before[case_of(row)], over_copy(row)) for row in rows if case_of(row) in before]
-    lines = [[case, f"{old:.3f}", f"{new:.3f}", "slower" if new > ALLOWED_GROWTH * old else "ok"] for case, old, new in pairs]
+    lines = [
+        [case, f"{old:.3f}", f"{new:.3f}", "slower" if new > ALLOWED_GROWTH * old else "ok"] for case, old, new in pairs
+    ]
     print(table(["Time over copy", "Recorded", "Now", "Verdict"], lines))
     return all(line[-1] == "ok" for line in lines)
 
@@ -94,7 +97,9 @@ def main() -> None:
         print(f"\n{recorded_summary(recorded)}")
         if torch.cuda.is_available() and recorded["card"] == torch.cuda.get_device_name():
             passed &= compare_timings(race(ALL, [OURS], min(15, os.cpu_count() or 1)), recorded["cases"])
-    raise SystemExit(0 if passed else "A kernel has regressed. If that is meant, run with --update or record a new race.")
+    raise SystemExit(
+        0 if passed else "A kernel has regressed. If that is meant, run with --update or record a new race."
+    )
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import torch
 
 from cutenorm.runtime.cubin import source_hash
 from cutenorm.runtime.driver import driver_version
+from cutenorm.spec import Target
 
 from .contenders import PACKAGES
 
@@ -48,3 +49,7 @@ def load(path: Path) -> Results:
 def require_gpu() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("This measurement needs a CUDA GPU, and torch sees none.")
+
+
+def current_target() -> Target:
+    return Target.named("sm_{}{}".format(*torch.cuda.get_device_capability()))

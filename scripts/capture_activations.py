@@ -15,7 +15,11 @@ from safetensors.torch import save_file
 TEXT = "translate English to German: The lighthouse keeper counted the ships until dawn."
 TOKENS = 8
 NORMS = {
-    "google-t5/t5-small": ["encoder.block.0.layer.0.layer_norm", "encoder.final_layer_norm", "decoder.block.5.layer.2.layer_norm"],
+    "google-t5/t5-small": [
+        "encoder.block.0.layer.0.layer_norm",
+        "encoder.final_layer_norm",
+        "decoder.block.5.layer.2.layer_norm",
+    ],
     "openai-community/gpt2": ["h.0.ln_1", "h.6.ln_2", "ln_f"],
 }
 OUTPUT = Path(__file__).parent.parent / "tests/data/activations.safetensors"

@@ -14,8 +14,9 @@ import cutenorm
 from cutenorm.runtime import sources
 from cutenorm.runtime.plan import recording
 from cutenorm.spec import Target
-from cutenorm.tiling import Variant, row_count_samples
-from perf.results import require_gpu
+from cutenorm.tiling import Variant
+from cutenorm.tuning import row_count_samples
+from perf.results import current_target, require_gpu
 
 FP32 = torch.float32
 
@@ -34,7 +35,16 @@ def calls(device: str) -> Iterator[Callable[[], Any]]:
 
     rms, layer, add = (partial(train, norm) for norm in (cutenorm.rmsnorm, cutenorm.layernorm, cutenorm.add_layernorm))
     # Teams within a warp, of half warps, of a few and of many warps, clusters, and streaming; whole vectors and not.
-    for rows, width in ((70, 3), (70, 111), (700, 1152), (5, 4097), (3, 16384), (3, 2**16 + 1), (3, 2**17), (2, 2**18 + 9)):
+    for rows, width in (
+        (70, 3),
+        (70, 111),
+        (700, 1152),
+        (5, 4097),
+        (3, 16384),
+        (3, 2**16 + 1),
+        (3, 2**17),
+        (2, 2**18 + 9),
+    ):
         yield partial(layer, new(rows, width), new(width, dtype=FP32), new(width, dtype=FP32))
     for width in (128, 4096):
         yield from (partial(rms, new(rows + 3, width), new(width)) for rows in row_count_samples(width))
@@ -43,10 +53,17 @@ def calls(device: str) -> Iterator[Callable[[], Any]]:
     yield partial(rms, new(9, 512)[:, ::2], new(256))
     yield partial(add, new(9, 777), new(9, 777, dtype=FP32), new(777), new(777))
     yield partial(add, new(9, 5, 128), new(9, 5, 128), new(5, 128), new(9, 1, 128), gate=new(9, 5, 128))
-    yield partial(rms, new(9, 2048, dtype=torch.float16), new(2048), gate=new(9, 2048), gate_first=True, round_to=torch.float16)
+    yield partial(
+        rms, new(9, 2048, dtype=torch.float16), new(2048), gate=new(9, 2048), gate_first=True, round_to=torch.float16
+    )
     for shape, dtype in (((2, 96, 70), torch.bfloat16), ((2, 771, 49), torch.bfloat16), ((2, 384, 40), FP32)):
         yield partial(layer, new(*shape, dtype=dtype), new(shape[1]), new(shape[1]), dim=1)
-    for scale, width, dtype in (("token", 4097, torch.int8), ("token", 2**16, torch.float8_e5m2), ("block", 384, torch.float8_e4m3fn), (0.1, 64, torch.int8)):
+    for scale, width, dtype in (
+        ("token", 4097, torch.int8),
+        ("token", 2**16, torch.float8_e5m2),
+        ("block", 384, torch.float8_e4m3fn),
+        (0.1, 64, torch.int8),
+    ):
         yield partial(cutenorm.rmsnorm_quant, new(3, width), new(width), scale=scale, dtype=dtype)
     yield partial(cutenorm.flashinfer.fused_add_rmsnorm, new(5, 1001), new(5, 1001), new(1001))
     for dtype in (torch.int8, torch.float16, FP32):
@@ -67,8 +84,7 @@ def main() -> None:
     require_gpu()
     if only_compile:
         with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-            target = Target.named("sm_{}{}".format(*torch.cuda.get_device_capability()))
-            print(len(list(pool.map(sources.compiled, variants_for(target)))), "kernels")
+            print(len(list(pool.map(sources.compiled, variants_for(current_target())))), "kernels")
         return
     done = [call() for call in calls("cuda")]
     torch.cuda.synchronize()

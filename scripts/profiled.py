@@ -21,9 +21,10 @@ def summary(metrics: dict[str, str]) -> str:
 
     stalls = {match[1]: number(name) for name in metrics if (match := STALL.fullmatch(name))}
     top, nanoseconds = max(stalls, key=stalls.__getitem__), number("gpu__time_duration.sum")
+    moved = number("dram__bytes_read.sum") + number("dram__bytes_write.sum")
     lines = {
         "Time": f"{nanoseconds / 1000:.1f} us",
-        "DRAM bandwidth": f"{(number('dram__bytes_read.sum') + number('dram__bytes_write.sum')) / nanoseconds / 1000:.2f} TB/s",
+        "DRAM bandwidth": f"{moved / nanoseconds / 1000:.2f} TB/s",
         "Achieved occupancy": f"{number('sm__warps_active.avg.pct_of_peak_sustained_active'):.0f}%",
         "Issue slots in use": f"{number('smsp__issue_active.avg.pct_of_peak_sustained_active'):.0f}%",
         "Top stall": f"{top} ({stalls[top] / sum(stalls.values()):.0%} of warp time)",

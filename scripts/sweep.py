@@ -1,4 +1,4 @@
-"""Times other tilings beside the one that cutenorm/tiling.py picks: `python -m scripts.sweep --help`."""
+"""Times other tilings beside the one that cutenorm/tuning.py picks: `python -m scripts.sweep --help`."""
 
 import argparse
 import itertools
@@ -13,25 +13,32 @@ from typing import Any
 from unittest import mock
 
 import torch
-from tabulate import tabulate
 from tqdm import tqdm
 
-from cutenorm import tiling as rules
+from cutenorm import tuning
 from cutenorm.runtime import plan, sources
 from cutenorm.runtime.resources import registers_and_spills
 from cutenorm.spec import NormSpec, Target
-from cutenorm.tiling import Tiling, Variant
+from cutenorm.tables import table
+from cutenorm.tiling import Tiling, Variant, shared_memory_bound
 from cutenorm.timing import capture_stream, copy_time, device_time, input_sets
-from perf.cases import Case
+from perf.cases import ALL, Case
 from perf.contenders import call_of, variants_of
+from perf.results import current_target, require_gpu
 
+# The rules were drawn from these widths, and checked on the others.
+WIDTHS = [
+    64, 128, 256, 384, 512, 576, 768, 896, 1000, 1024, 1152, 1280, 1536, 2048, 2049, 2304, 2560, 2880, 3072, 3584, 4096,
+    4097, 5120, 6144, 7168, 8192, 11111, 12288, 16384, 20480, 32768, 65536,
+]  # fmt: skip
+HELD_OUT = [192, 640, 960, 1408, 1792, 3200, 3840, 4608, 5001, 5376, 6656, 10240, 18432]
 Candidates = Callable[[Case, Variant], Iterator[Tiling]]
 
 
 def fits(variant: Variant) -> bool:
     tiling, spec = variant.tiling, variant.spec
     assert tiling is not None and isinstance(spec, NormSpec)
-    shared_memory = rules.shared_memory_bound(spec, tiling) * max(1, tiling.blocks_per_sm)
+    shared_memory = shared_memory_bound(spec, tiling) * max(1, tiling.blocks_per_sm)
     whole_warps = tiling.threads % 32 == 0 and (tiling.groups <= 16 or tiling.groups % 16 == 0)
     resident = tiling.threads <= 1024 and tiling.threads * tiling.blocks_per_sm <= 2048 and tiling.blocks_per_sm <= 32
     return whole_warps and resident and shared_memory <= variant.target.shared_memory
@@ -43,9 +50,11 @@ def compile_variant(variant: Variant) -> tuple[int, int]:
 
 @contextmanager
 def tiled_as(variant: Variant) -> Iterator[None]:
-    usual = rules.tiling_for
+    usual = tuning.tiling_for
     plan.state.plans.clear()
-    with mock.patch.object(rules, "tiling_for", lambda spec, *rest: variant.tiling if spec == variant.spec else usual(spec, *rest)):
+    with mock.patch.object(
+        tuning, "tiling_for", lambda spec, *rest: variant.tiling if spec == variant.spec else usual(spec, *rest)
+    ):
         yield
 
 
@@ -63,10 +72,18 @@ def sweep(cases: Sequence[Case], candidates: Candidates, target: Target, output:
     tried = {}
     for case, variants in needed.items():
         usual = variants[case.backward]
-        tried[case] = list(dict.fromkeys([usual, *filter(fits, (replace(usual, tiling=tiling) for tiling in candidates(case, usual)))]))
+        tried[case] = list(
+            dict.fromkeys([usual, *filter(fits, (replace(usual, tiling=tiling) for tiling in candidates(case, usual)))])
+        )
     everything = list(dict.fromkeys(itertools.chain(*tried.values(), *needed.values())))
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
-        used = dict(zip(everything, tqdm(pool.map(compile_variant, everything), "compiling", len(everything), mininterval=5), strict=True))
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        used = dict(
+            zip(
+                everything,
+                tqdm(pool.map(compile_variant, everything), "compiling", len(everything), mininterval=5),
+                strict=True,
+            )
+        )
     if output is None:
         return []
     rows, anchor = [], torch.cuda.CUDAGraph()
@@ -81,3 +98,59 @@ def sweep(cases: Sequence[Case], candidates: Candidates, target: Target, output:
                 rows.append({"case": str(case), "over_copy": ratio, "used": used[variant], **asdict(variant.tiling)})
                 print(json.dumps(rows[-1]), file=file, flush=True)
     return rows
+
+
+def neighbours(case: Case, usual: Variant) -> Iterator[Tiling]:
+    """Tilings that differ from the rules' in one respect."""
+    tiling = usual.tiling
+    assert tiling is not None
+    for chunks in (1, 2, 3, 4):
+        other = tuning.team(case.width, tiling.chunk, chunks, tiling.cluster)
+        other = replace(tiling, threads_per_row=other.threads_per_row, chunks=other.chunks)
+        groups = tiling.groups if case.backward else tiling.threads // other.threads_per_row
+        yield replace(other, groups=tuning.whole_warps(other, groups))
+    yield replace(tiling, early_parameters=not tiling.early_parameters)
+    if case.backward:
+        yield from (replace(tiling, stages=stages, staggered=False) for stages in (2, 3, 4))
+        yield replace(tiling, stages=2, staggered=True)
+        yield from (
+            replace(tiling, groups=tiling.groups + more * 32 // tiling.lanes) for more in (-1, 1) if tiling.groups > 2
+        )
+    else:
+        yield replace(tiling, rows_per_thread=3 - min(2, tiling.rows_per_thread))
+        yield replace(tiling, stages=1 - tiling.stages)
+        yield replace(tiling, lookahead=0 if tiling.lookahead else tiling.prefetched_tiles)
+
+
+def summary(rows: Sequence[dict[str, Any]]) -> str:
+    lines = []
+    for case, group in itertools.groupby(rows, lambda row: row["case"]):
+        usual, *others = group
+        best = min([usual, *others], key=lambda row: row["over_copy"])
+        changes = [f"{name}={best[name]}" for name in Tiling.__annotations__ if best[name] != usual[name]]
+        lines.append([case, f"{usual['over_copy']:.3f}", f"{best['over_copy']:.3f}", " ".join(changes)])
+    return table(["Time over copy", "Rules", "Best tried", "With"], lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--ops", nargs="+", default=["rms", "ln"], choices=sorted({case.op for case in ALL} - {"transpose"})
+    )
+    parser.add_argument("--widths", nargs="+", type=int, default=WIDTHS)
+    parser.add_argument(
+        "--held-out", dest="widths", action="store_const", const=HELD_OUT, help="widths that the rules did not see"
+    )
+    parser.add_argument(
+        "--elements", nargs="+", type=int, default=[1, 2**17, 2**22, 2**26], help="in x; they give the row counts"
+    )
+    parser.add_argument("--output", type=Path, default=Path("sweep.jsonl"))
+    arguments = parser.parse_args()
+    require_gpu()
+    sizes = itertools.product(arguments.ops, arguments.widths, arguments.elements)
+    cases = list(dict.fromkeys(Case(op, max(1, elements // width), width) for op, width, elements in sizes))
+    print(summary(sweep(cases, neighbours, current_target(), arguments.output)))
+
+
+if __name__ == "__main__":
+    main()

@@ -24,7 +24,14 @@ from cutenorm.tables import table
 WIDTH, HEADS = 96, 4
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SHAPES = [(2, 7, WIDTH), (11, WIDTH), (2, 7, HEADS, WIDTH), (2, WIDTH, 5, 3), (2, WIDTH, 9), (2, WIDTH, 3, 4, 5)]
-ARGUMENTS = {"eps": 1e-5, "group_size": WIDTH // HEADS, "n_groups": HEADS, "num_groups": HEADS, "num_heads": HEADS, "data_format": "channels_first"}
+ARGUMENTS = {
+    "eps": 1e-5,
+    "group_size": WIDTH // HEADS,
+    "n_groups": HEADS,
+    "num_groups": HEADS,
+    "num_heads": HEADS,
+    "data_format": "channels_first",
+}
 
 
 class AnyConfig:
@@ -71,7 +78,9 @@ def disagreement(theirs: Tensor, ours: Tensor, exact_rounding: bool, tolerance: 
 def check(original: nn.Module, patched: nn.Module, keeps_rounding: bool) -> str | None:
     """Tries shapes, scales and dtypes that `patch` did not, wherever the original takes them."""
     count, compared = min(2, len(inspect.signature(original.forward).parameters)), 0
-    for shape, (x_dtype, weight_dtype) in itertools.product(SHAPES, [(FP32, FP32), (BF16, BF16), (FP16, FP16), (FP32, BF16), (BF16, FP32)]):
+    for shape, (x_dtype, weight_dtype) in itertools.product(
+        SHAPES, [(FP32, FP32), (BF16, BF16), (FP16, FP16), (FP32, BF16), (BF16, FP32)]
+    ):
         arguments = [(torch.randn(shape) + 1).to(x_dtype) for _ in range(count)]
         exact = x_dtype == weight_dtype == FP32
         arguments[0] *= 2e-3 if exact else 3.0
@@ -100,7 +109,11 @@ def outcome(kind: type) -> str:
         return "skipped: " + ("only its inner norms are replaced" if report.replaced else entry.notes.split(":")[0])
     with torch.no_grad():
         problem = check(original, patched, "rounds other steps" not in entry.notes)
-    return f"WRONG: {problem}" if problem else "replaced" + ", gated" * ("gate" in entry.variant) + ", channels first" * ("dim=" in entry.variant)
+    return (
+        f"WRONG: {problem}"
+        if problem
+        else "replaced" + ", gated" * ("gate" in entry.variant) + ", channels first" * ("dim=" in entry.variant)
+    )
 
 
 def sweep() -> dict[str, list[str]]:

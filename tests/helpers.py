@@ -60,10 +60,14 @@ def call(center, tensors, eps=1e-5, **options):
 def run(center, tensors, eps=1e-5, **options):
     """The outputs, and with a dy among the tensors, the gradients of the others."""
     incoming = {name: tensors[f"d{name}"] for name in ("y", "sum") if f"d{name}" in tensors}
-    leaves = {name: t.detach().requires_grad_(bool(incoming)) for name, t in tensors.items() if name not in ("dy", "dsum")}
+    leaves = {
+        name: t.detach().requires_grad_(bool(incoming)) for name, t in tensors.items() if name not in ("dy", "dsum")
+    }
     results = call(center, leaves, eps, **options)
     if incoming:
-        gradients = torch.autograd.grad([results[name] for name in incoming], list(leaves.values()), list(incoming.values()))
+        gradients = torch.autograd.grad(
+            [results[name] for name in incoming], list(leaves.values()), list(incoming.values())
+        )
         results |= {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
     return results
 
@@ -95,7 +99,9 @@ def kernels_of(function):
 def start_python(code, *arguments, **environment):
     command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, arguments)]
     variables = {**os.environ, **{name: str(value) for name, value in environment.items()}}
-    return subprocess.Popen(command, env=variables, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    return subprocess.Popen(
+        command, env=variables, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
 
 
 def finish(process, status=0):

@@ -58,12 +58,18 @@ FUNCTIONS = {
     "product": (lambda x, r, w, b: w * (x / torch.sqrt(1e-6 + torch.mean(x * x, -1, True))), ["rmsnorm"]),
     "square": (lambda x, r, w, b: x * torch.pow(x.square().mean([2], keepdim=True) + 1e-6, -0.5), ["rmsnorm"]),
     "t5": (lambda x, r, w, b: w * (x * torch.rsqrt(moment(x.float()) + 1e-6)).to(w.dtype), ["rmsnorm"]),
-    "gemma": (lambda x, r, w, b: (x.float() * torch.rsqrt(moment(x.float()) + 1e-6) * (1 + w.float())).type_as(x), ["rmsnorm"]),
+    "gemma": (
+        lambda x, r, w, b: (x.float() * torch.rsqrt(moment(x.float()) + 1e-6) * (1 + w.float())).type_as(x),
+        ["rmsnorm"],
+    ),
     "channels": (lambda x, r, w, b: (h := x.mT) / (h.pow(2).mean(1, True) + 1e-6).sqrt() * w[:, None], ["rmsnorm"]),
     "residual": (residual, ["add_rmsnorm"]),
     "sum used first": (sum_used_first, ["rmsnorm"]),
     "centred": (centred, ["layernorm"]),
-    "variance": (lambda x, r, w, b: (x - x.mean(-1, True)) * (x.var(-1, keepdim=True, unbiased=False) + 1e-5).rsqrt(), ["layernorm"]),
+    "variance": (
+        lambda x, r, w, b: (x - x.mean(-1, True)) * (x.var(-1, keepdim=True, unbiased=False) + 1e-5).rsqrt(),
+        ["layernorm"],
+    ),
     "functional": (lambda x, r, w, b: F.layer_norm(x, (64,), w, b), ["layer_norm"]),
     "another power": (lambda x, r, w, b: x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 1e-6) * w, []),
     "eps outside the root": (lambda x, r, w, b: x / (moment(x).sqrt() + 1e-6) * w, []),
@@ -90,16 +96,23 @@ def graphs(monkeypatch):
 
 
 def tensors_for(device, dtype):
-    return [tensor.requires_grad_() for tensor in inputs((3, 5), 64, device, dtype, ("x", "residual", "weight", "bias")).values()]
+    return [
+        tensor.requires_grad_()
+        for tensor in inputs((3, 5), 64, device, dtype, ("x", "residual", "weight", "bias")).values()
+    ]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_what_is_matched(graphs, name):
     function, wanted = FUNCTIONS[name]
     tensors = tensors_for("cpu", FP32)
-    actual = torch.compile(function, fullgraph=True, backend=lambda module, _: (backend.replace_norms(module), module)[1])(*tensors)
+    actual = torch.compile(
+        function, fullgraph=True, backend=lambda module, _: (backend.replace_norms(module), module)[1]
+    )(*tensors)
     assert ours_in(graphs[0]) == wanted
-    assert not wanted or not [node for node in graphs[0].nodes if "sqrt" in str(node.target) or "mean" in str(node.target)]
+    assert not wanted or not [
+        node for node in graphs[0].nodes if "sqrt" in str(node.target) or "mean" in str(node.target)
+    ]
     torch.testing.assert_close(actual, function(*tensors))
 
 
@@ -117,10 +130,15 @@ class Layer(torch.nn.Module):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_through_inductor_with_the_originals_rounding(device, graphs, dynamic):
     tensors = tensors_for(device, BF16)
-    actual, wanted = torch.compile(Layer(), backend="cutenorm", dynamic=dynamic, fullgraph=True)(*tensors), Layer()(*tensors)
+    actual, wanted = (
+        torch.compile(Layer(), backend="cutenorm", dynamic=dynamic, fullgraph=True)(*tensors),
+        Layer()(*tensors),
+    )
     assert ours_in(graphs[-1]) == ["add_rmsnorm"]
     assert torch.equal(actual[1], wanted[1]) and (actual[0] == wanted[0]).float().mean() > 0.99
-    for ours, theirs in zip(*(torch.autograd.grad(y, tensors[:3], [tensors[0].detach()] * 2) for y in (actual, wanted)), strict=True):
+    for ours, theirs in zip(
+        *(torch.autograd.grad(y, tensors[:3], [tensors[0].detach()] * 2) for y in (actual, wanted)), strict=True
+    ):
         assert (ours - theirs).float().norm() < 2**-7 * theirs.float().norm()
 
 

@@ -29,7 +29,20 @@ def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
     (folder / "config.json").write_text(json.dumps({"hidden_size": 512, "dtype": "float16"}))
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else "sm_90"
-    python(None, "-m", "cutenorm", "compile", "--config", folder, "--calls", "llama", "--arch", arch, "--output", folder / "kernels.zip")
+    python(
+        None,
+        "-m",
+        "cutenorm",
+        "compile",
+        "--config",
+        folder,
+        "--calls",
+        "llama",
+        "--arch",
+        arch,
+        "--output",
+        folder / "kernels.zip",
+    )
     return folder / "kernels.zip"
 
 
@@ -42,9 +55,14 @@ def rewritten(bundle, path, change):
 
 @pytest.mark.parametrize("width", [128, 4096, 1001])
 def test_a_bundle_serves_any_row_count_strides_and_alignment(width):
-    held, pick = set(variants_for(HOPPER, [width], ["bfloat16"], parser().parse_args(["compile", "--training"]))), random.Random(0)
+    held, pick = (
+        set(variants_for(HOPPER, [width], ["bfloat16"], parser().parse_args(["compile", "--training"]))),
+        random.Random(0),
+    )
     for _ in range(150):
-        leading = [pick.choice([1, 2, 7, 300, 9000]) for _ in range(pick.randint(0, 2))] + [pick.choice([1, 3])] * pick.randint(0, 2)
+        leading = [pick.choice([1, 2, 7, 300, 9000]) for _ in range(pick.randint(0, 2))] + [
+            pick.choice([1, 3])
+        ] * pick.randint(0, 2)
 
         def new(*shape, dtype=BF16):
             return laid_out(torch.empty(shape, dtype=dtype, device="meta"), pick.choice(LAYOUTS))
@@ -100,7 +118,9 @@ def test_a_missing_variant_says_what_to_build(bundle, monkeypatch, tmp_path):
     monkeypatch.setenv("CUTENORM_CACHE_DIR", str(tmp_path))
     with recording(HOPPER) as recorder:
         cutenorm.rmsnorm(torch.empty(4, 96, dtype=BF16, device="meta"), torch.empty(96, device="meta"))
-    with pytest.raises(cutenorm.BundleError, match="compile --arch sm_90 --width 96 --dtype bfloat16 --weight-dtype float32"):
+    with pytest.raises(
+        cutenorm.BundleError, match="compile --arch sm_90 --width 96 --dtype bfloat16 --weight-dtype float32"
+    ):
         sources.find([*recorder.fastest, *recorder.general])
 
 
@@ -128,12 +148,18 @@ def test_a_truncated_or_absent_bundle(bundle, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_widths_from_a_config(tmp_path, encoding):
-    config = {"torch_dtype": "bfloat16", "text_config": {"hidden_size": 2048, "num_attention_heads": 16, "q_lora_rank": None}, "vision_config": {"hidden_size": 1152}}
+    config = {
+        "torch_dtype": "bfloat16",
+        "text_config": {"hidden_size": 2048, "num_attention_heads": 16, "q_lora_rank": None},
+        "vision_config": {"hidden_size": 1152},
+    }
     (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
     assert read_config(tmp_path) == ([128, 1152, 2048], ["bfloat16"])
 
 
-@pytest.mark.parametrize(("text", "message"), [("{", "not valid JSON"), ("[]", "names no width"), ('{"d_model": "512"}', "d_model in")])
+@pytest.mark.parametrize(
+    ("text", "message"), [("{", "not valid JSON"), ("[]", "names no width"), ('{"d_model": "512"}', "d_model in")]
+)
 def test_a_bad_config_names_the_cause(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(ValueError, match=message):

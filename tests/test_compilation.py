@@ -13,7 +13,7 @@ from cutenorm.runtime.cubin import Cubin, entry_name
 from cutenorm.runtime.plan import recording
 from cutenorm.runtime.resources import resources
 from cutenorm.spec import Target
-from cutenorm.tiling import row_count_samples
+from cutenorm.tuning import row_count_samples
 from perf.cases import Case
 from perf.contenders import variants_of
 from scripts import kernel_paths
@@ -87,7 +87,9 @@ def test_threads_compile_a_variant_once(empty_cache, monkeypatch):
         assert len(set(pool.map(sources.compiled, [forward_variant()] * 8))) == len(built) == 1
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-100], lambda data: data[:-9] + b"x" + data[-8:]])
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-100], lambda data: data[:-9] + b"x" + data[-8:]]
+)
 def test_a_damaged_entry_is_replaced(empty_cache, damage):
     good, entry = sources.compiled(forward_variant()), empty_cache / entry_name(forward_variant())
     entry.write_bytes(damage(entry.read_bytes()))
@@ -117,7 +119,11 @@ def test_eight_processes_on_one_cold_cache(empty_cache):
 
 @pytest.mark.gpu
 def test_a_warm_cache_needs_no_compiler(empty_cache):
-    code = "import sys, torch, cutenorm; cutenorm.rmsnorm(torch.ones(4, 64).cuda()); print('imported:', 'cutlass' in sys.modules)"
+    code = """
+        import sys, torch, cutenorm
+        cutenorm.rmsnorm(torch.ones(4, 64).cuda())
+        print("imported:", "cutlass" in sys.modules)
+    """
     assert "imported: True" in python(code) and "imported: False" in python(code)
 
 

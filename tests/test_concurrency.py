@@ -14,7 +14,9 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("weight_shape", [(2048,), (8, 1, 2048)], ids=str)
 def test_a_hundred_backward_runs_give_the_same_bits(weight_shape):
-    tensors = inputs((8, 1024), 2048, "cuda", names=("x", "bias", "dy")) | {"weight": randn(*weight_shape, device="cuda", dtype=torch.float32)}
+    tensors = inputs((8, 1024), 2048, "cuda", names=("x", "bias", "dy")) | {
+        "weight": randn(*weight_shape, device="cuda", dtype=torch.float32)
+    }
     first = run(True, tensors)
     for _ in range(100):
         assert all(torch.equal(result, first[name]) for name, result in run(True, tensors).items())

@@ -38,7 +38,11 @@ def test_row_counts_that_take_the_large_tilings(center, width):
 @pytest.mark.gpu
 @both_norms
 @pytest.mark.parametrize("dtype", [BF16, FP32])
-@pytest.mark.parametrize("width", [limit + extra for limit in (2**13, 2**14, 2**15, 2**16, 2**17, 2**18) for extra in (0, 8)] + [2**18 + 1, 2**19 + 8])
+@pytest.mark.parametrize(
+    "width",
+    [limit + extra for limit in (2**13, 2**14, 2**15, 2**16, 2**17, 2**18) for extra in (0, 8)]
+    + [2**18 + 1, 2**19 + 8],
+)
 def test_both_sides_of_each_on_chip_limit(center, dtype, width):
     check(center, inputs(41 if width < 2**17 else 19, width, "cuda", dtype, (*TRAINING, "residual", "dsum")))
 
@@ -51,7 +55,10 @@ def test_two_rows_of_sixteen_million(device, center):
 @pytest.mark.parametrize(("x", "weight", "bias"), list(itertools.product(DTYPES, repeat=3)), ids=str)
 def test_every_dtype_mix(device, x, weight, bias):
     tensors = inputs(9, 520, device, x, ("x", "dy"))
-    check(True, tensors | {"weight": randn(520, device=device, dtype=weight), "bias": randn(520, device=device, dtype=bias)})
+    check(
+        True,
+        tensors | {"weight": randn(520, device=device, dtype=weight), "bias": randn(520, device=device, dtype=bias)},
+    )
 
 
 @both_norms
@@ -63,9 +70,13 @@ def test_round_to_is_part_of_the_result(device, center, round_to):
 
 
 @both_norms
-@pytest.mark.parametrize(("residual", "stored"), [(BF16, None), (FP32, None), (BF16, FP32), (FP32, BF16), (FP16, None)], ids=str)
+@pytest.mark.parametrize(
+    ("residual", "stored"), [(BF16, None), (FP32, None), (BF16, FP32), (FP32, BF16), (FP16, None)], ids=str
+)
 def test_a_fused_add_changes_no_bit(device, center, residual, stored):
-    tensors = inputs(33, 2048, device, names=("x", "weight")) | {"residual": randn(33, 2048, device=device, dtype=residual)}
+    tensors = inputs(33, 2048, device, names=("x", "weight")) | {
+        "residual": randn(33, 2048, device=device, dtype=residual)
+    }
     fused = check(center, tensors, residual_dtype=stored, out_dtype=FP32)
     total = (tensors["x"].float() + tensors["residual"].float()).to(stored or torch.promote_types(BF16, residual))
     assert fused["sum"].dtype == total.dtype
@@ -85,7 +96,13 @@ def test_gates(device, center, first, activation, width):
 
 @pytest.mark.parametrize(
     ("weight", "bias"),
-    [((5, 128), None), ((3, 1, 1, 128), (3, 1, 1, 128)), ((5, 128), (3, 1, 1, 128)), ((128,), (70, 1, 128)), ((3, 70, 5, 128), (128,))],
+    [
+        ((5, 128), None),
+        ((3, 1, 1, 128), (3, 1, 1, 128)),
+        ((5, 128), (3, 1, 1, 128)),
+        ((128,), (70, 1, 128)),
+        ((3, 70, 5, 128), (128,)),
+    ],
     ids=str,
 )
 def test_parameters_that_broadcast(device, weight, bias):
@@ -114,7 +131,9 @@ def test_random_shapes_layouts_dtypes_and_options(device, seed):
     options["out_dtype"], options["round_to"] = tensors["dy"].dtype, pick.choice([None, None, BF16, FP16])
     if "residual" in tensors:
         options["residual_dtype"] = pick.choice(DTYPES)
-        tensors["dsum"] = laid_out(randn(*leading, width, device=device, dtype=options["residual_dtype"]), pick.choice(LAYOUTS))
+        tensors["dsum"] = laid_out(
+            randn(*leading, width, device=device, dtype=options["residual_dtype"]), pick.choice(LAYOUTS)
+        )
     if "weight" in tensors:
         options["weight_offset"] = pick.choice([0.0, 1.0])
     if "gate" in tensors:
@@ -125,7 +144,11 @@ def test_random_shapes_layouts_dtypes_and_options(device, seed):
 
 @both_norms
 @pytest.mark.parametrize("dtype", [BF16, FP32])
-@pytest.mark.parametrize(("shape", "dim"), [((3, 96, 14, 14), 1), ((2, 768, 7, 7), 1), ((2, 1027, 10), -2), ((4096, 70), 0), ((40000, 6), 0)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((3, 96, 14, 14), 1), ((2, 768, 7, 7), 1), ((2, 1027, 10), -2), ((4096, 70), 0), ((40000, 6), 0)],
+    ids=str,
+)
 def test_other_axes(device, center, dtype, shape, dim):
     x, dy = (randn(*shape, device=device, dtype=dtype) for _ in range(2))
     weight, bias = (randn(shape[dim], device=device, grad=True) for _ in range(2))
@@ -134,7 +157,12 @@ def test_other_axes(device, center, dtype, shape, dim):
     assert y.is_contiguous()
     tensors = {"x": x.movedim(dim, -1), "dy": dy.movedim(dim, -1), "weight": weight, "bias": bias}
     expected = Reference(center, 1e-5).expected(tensors)
-    for name, result in {"y": y.movedim(dim, -1), "dx": dx.movedim(dim, -1), "dweight": dweight, "dbias": dbias}.items():
+    for name, result in {
+        "y": y.movedim(dim, -1),
+        "dx": dx.movedim(dim, -1),
+        "dweight": dweight,
+        "dbias": dbias,
+    }.items():
         assert_within_contract(result, expected[name], name)
 
 

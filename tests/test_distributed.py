@@ -31,7 +31,9 @@ def check_sharded_norm(mesh, axis, weight_shape, compiled):
         assert communication.get_total_counts() == 0
     assert y.placements == (Shard(axis),)
     wanted = cutenorm.add_layernorm(*whole)[0]
-    torch.testing.assert_close([t.full_tensor() for t in (y, *gradients)], [wanted, *torch.autograd.grad(wanted, whole, dy)])
+    torch.testing.assert_close(
+        [t.full_tensor() for t in (y, *gradients)], [wanted, *torch.autograd.grad(wanted, whole, dy)]
+    )
 
 
 def check_a_sharded_row_is_gathered(mesh):
@@ -60,7 +62,9 @@ def check_fsdp(mesh, rank):
     sharded, x = fully_shard(copy.deepcopy(whole), mesh=mesh), torch.randn(2, 4, 16)
     whole(x).sin().mean().backward()
     sharded(x[rank]).sin().mean().backward()
-    torch.testing.assert_close([p.grad.full_tensor() for p in sharded.parameters()], [p.grad for p in whole.parameters()])
+    torch.testing.assert_close(
+        [p.grad.full_tensor() for p in sharded.parameters()], [p.grad for p in whole.parameters()]
+    )
 
 
 def run_rank(rank, store):

@@ -22,7 +22,10 @@ CALLS = {
     "rmsnorm_quant": (lambda f, t: f(t["q"], t["x"], t["weight"], SCALE), "q"),
     "fused_add_rmsnorm_quant": (lambda f, t: f(t["q"], t["x"], t["residual"], t["weight"], t["scale"]), "q"),
     "layernorm_quant": (lambda f, t: f(t["q"], t["x"], t["gamma"], t["beta"], t["scale"]), "q"),
-    "fused_add_rmsnorm_fp8_block_quant": (lambda f, t: f(t["q"], t["blocks"], t["y"], t["x"], t["residual"], t["weight"]), "y"),
+    "fused_add_rmsnorm_fp8_block_quant": (
+        lambda f, t: f(t["q"], t["blocks"], t["y"], t["x"], t["residual"], t["weight"]),
+        "y",
+    ),
 }
 every_function = pytest.mark.parametrize("name", flashinfer.__all__)
 
@@ -130,3 +133,9 @@ def test_the_mutating_op_passes_opcheck(device):
     x, residual, weight = inputs(2, 64, device, names=("x", "residual", "weight")).values()
     arguments = (None, x, residual, weight, None, None, None, None, 0, 1e-6, 0.0, None, 1.0, True)
     assert set(torch.library.opcheck(torch.ops.cutenorm._norm_into.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_in_place_under_inference_mode(device):
+    with torch.inference_mode():
+        ours = outcome("fused_add_rmsnorm", flashinfer.fused_add_rmsnorm, device)
+    assert_within_contract(ours["result"], expected("fused_add_rmsnorm", device)["y"])

@@ -6,7 +6,20 @@ import torch
 import cutenorm
 from cutenorm.accuracy import Reference
 
-from .helpers import BF16, FP16, FP32, LAYOUTS, assert_within_contract, call, check, inputs, kernels_of, laid_out, randn, run
+from .helpers import (
+    BF16,
+    FP16,
+    FP32,
+    LAYOUTS,
+    assert_within_contract,
+    call,
+    check,
+    inputs,
+    kernels_of,
+    laid_out,
+    randn,
+    run,
+)
 
 both_norms = pytest.mark.parametrize("center", [False, True], ids=["rms", "layer"])
 
@@ -65,7 +78,10 @@ def test_storage_offset_one(device, name):
 
 
 def test_an_expanded_x(device):
-    check(True, inputs((4, 6), 256, device, names=("weight", "dy")) | {"x": randn(6, 256, device=device).expand(4, 6, 256)})
+    check(
+        True,
+        inputs((4, 6), 256, device, names=("weight", "dy")) | {"x": randn(6, 256, device=device).expand(4, 6, 256)},
+    )
 
 
 @pytest.mark.parametrize("width", [1, 17, 111, 769, 4097])
@@ -164,7 +180,11 @@ def test_the_weight_gradient_is_summed_in_fp32(device):
 @both_norms
 def test_odd_incoming_gradients(device, center):
     tensors = inputs(12, 512, device, names=("x", "weight", "dy"))
-    for dy in (tensors["dy"][0, 0].expand(12, 512), laid_out(tensors["dy"], "every other"), laid_out(tensors["dy"], "columns")):
+    for dy in (
+        tensors["dy"][0, 0].expand(12, 512),
+        laid_out(tensors["dy"], "every other"),
+        laid_out(tensors["dy"], "columns"),
+    ):
         before = dy.clone()
         check(center, tensors | {"dy": dy})
         assert torch.equal(dy, before)
@@ -199,7 +219,9 @@ def test_only_one_input_needs_a_gradient(device, leaf, first):
 
 
 def test_the_forward_saves_the_sum_the_weight_and_the_statistics(device):
-    x, residual, weight, bias = (t.requires_grad_() for t in inputs(8, 64, device, names=("x", "residual", "weight", "bias")).values())
+    x, residual, weight, bias = (
+        t.requires_grad_() for t in inputs(8, 64, device, names=("x", "residual", "weight", "bias")).values()
+    )
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
         _, total = cutenorm.add_layernorm(x, residual, weight, bias)

@@ -8,13 +8,19 @@ import transformers
 from safetensors.torch import load_file
 
 import cutenorm
+from cutenorm.accuracy import Reference
 from scripts import sweep_transformers
 
 from .helpers import BF16, DTYPES, FP32, ROOT, assert_within_contract, check, kernels_of
-from cutenorm.accuracy import Reference
 
 ACTIVATIONS = load_file(ROOT / "tests/data/activations.safetensors")
-TEXT = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 100}
+TEXT = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "vocab_size": 100,
+}
 MODELS = {
     "T5": lambda: transformers.T5Config(d_model=128, d_ff=256, num_layers=2, num_heads=4, vocab_size=100),
     "Llama": lambda: transformers.LlamaConfig(**TEXT),
@@ -22,24 +28,36 @@ MODELS = {
     "Qwen3": lambda: transformers.Qwen3Config(**TEXT, num_key_value_heads=2, head_dim=32),
     "BERT": lambda: transformers.BertConfig(**TEXT),
     "ViT": lambda: transformers.ViTConfig(**TEXT, image_size=32, patch_size=8),
-    "ConvNeXt": lambda: transformers.ConvNextConfig(num_stages=2, hidden_sizes=[48, 96], depths=[1, 1], layer_scale_init_value=1.0),
+    "ConvNeXt": lambda: transformers.ConvNextConfig(
+        num_stages=2, hidden_sizes=[48, 96], depths=[1, 1], layer_scale_init_value=1.0
+    ),
 }
 
 
 @pytest.mark.parametrize("norm", sorted({name.rpartition(":")[0] for name in ACTIVATIONS}))
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_real_activations(device, norm, dtype):
-    tensors = {name.rpartition(":")[2]: tensor.to(device) for name, tensor in ACTIVATIONS.items() if name.startswith(f"{norm}:")}
+    tensors = {
+        name.rpartition(":")[2]: tensor.to(device)
+        for name, tensor in ACTIVATIONS.items()
+        if name.startswith(f"{norm}:")
+    }
     tensors["x"] = tensors["x"].clamp(-60000, 60000).to(dtype) if dtype == torch.float16 else tensors["x"].to(dtype)
     check("bias" in tensors, tensors | {"dy": torch.randn_like(tensors["x"])})
     y = torch.ops.cutenorm.rmsnorm(tensors["x"], tensors["weight"], 1e-6)
     assert_within_contract(y, Reference(False, 1e-6).expected({name: tensors[name] for name in ("x", "weight")})["y"])
 
 
-@pytest.mark.parametrize(("name", "kind", "norms"), [("google-t5/t5-small", "AutoModelForSeq2SeqLM", 32), ("openai-community/gpt2", "AutoModelForCausalLM", 25)])
+@pytest.mark.parametrize(
+    ("name", "kind", "norms"),
+    [("google-t5/t5-small", "AutoModelForSeq2SeqLM", 32), ("openai-community/gpt2", "AutoModelForCausalLM", 25)],
+)
 def test_patched_pretrained_models_generate_the_same_tokens(name, kind, norms):
     try:
-        model, tokenizer = getattr(transformers, kind).from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+        model, tokenizer = (
+            getattr(transformers, kind).from_pretrained(name),
+            transformers.AutoTokenizer.from_pretrained(name),
+        )
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error!r:.100}")
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -56,7 +74,11 @@ def test_models_from_configs(device, name, monkeypatch):
     for key, parameter in theirs.named_parameters():
         if "norm" in key.lower():
             torch.nn.init.normal_(parameter, 1.0, 0.2)
-    ours, tokens, pixels = copy.deepcopy(theirs), torch.randint(100, (2, 9), device=device), torch.randn(2, 3, 32, 32, device=device)
+    ours, tokens, pixels = (
+        copy.deepcopy(theirs),
+        torch.randint(100, (2, 9), device=device),
+        torch.randn(2, 3, 32, 32, device=device),
+    )
     report = cutenorm.patch(ours)
     assert report.replaced and not report.skipped
 
@@ -76,7 +98,11 @@ def test_models_from_configs(device, name, monkeypatch):
         kernels = kernels_of(lambda: results(ours))
         assert sum("cutenorm_forward" in kernel for kernel in kernels) == len(report.replaced)
         assert any("cutenorm_backward" in kernel for kernel in kernels)
-        assert not [kernel for kernel in kernels if "rsqrt" in kernel or "layer_norm" in kernel or "MeanOps" in kernel and name != "ConvNeXt"]
+        assert not [
+            kernel
+            for kernel in kernels
+            if "rsqrt" in kernel or "layer_norm" in kernel or "MeanOps" in kernel and name != "ConvNeXt"
+        ]
 
 
 def test_a_per_head_class(device):

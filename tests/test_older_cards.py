@@ -1,4 +1,4 @@
-"""The paths that sm_80 takes (no clusters, no dependent launch, no FP8 conversion, less shared memory), on this card."""
+"""The paths of older cards (no clusters, dependent launch or FP8 conversion; less shared memory), on this one."""
 
 from dataclasses import replace
 
@@ -28,7 +28,9 @@ def downgrade(monkeypatch):
 @pytest.mark.parametrize("layout", ["dense", "columns"])
 def test_norms(downgrade, width, layout):
     downgrade()
-    tensors = inputs(150, width, "cuda", names=("x", "weight", "bias", "dy")) | inputs(150, width, "cuda", FP32, ("residual", "dsum"))
+    tensors = inputs(150, width, "cuda", names=("x", "weight", "bias", "dy")) | inputs(
+        150, width, "cuda", FP32, ("residual", "dsum")
+    )
     check(True, tensors | {"x": laid_out(tensors["x"], layout)})
 
 

@@ -57,7 +57,9 @@ VARIANTS = {
 }
 NEAR_MISSES = {
     "eps outside the root": lambda m, x: m.scale * x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-6),
-    "unbiased variance": lambda m, x: m.scale * (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-6).sqrt(),
+    "unbiased variance": lambda m, x: (
+        m.scale * (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-6).sqrt()
+    ),
     "a sum, not a mean": lambda m, x: m.scale * x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + 1e-6),
     "a clamp out of the probes' reach": lambda m, x: m.scale * unit(x.clamp(-1e9, 1e9)),
     "a branch on the data": lambda m, x: x if x.sum() > 1e30 else m.scale * unit(x),
@@ -92,7 +94,15 @@ def test_a_later_change_of_dtype_keeps_the_maths(device, body):
         assert device == "cpu" or ["cutenorm" in name for name in kernels_of(lambda: ours(x))] == [True]  # noqa: B023
 
 
-@pytest.mark.parametrize("make", [lambda: Written(llama), lambda: nn.LayerNorm(WIDTH), lambda: nn.RMSNorm((6, WIDTH)), lambda: nn.LayerNorm(WIDTH, elementwise_affine=False)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Written(llama),
+        lambda: nn.LayerNorm(WIDTH),
+        lambda: nn.RMSNorm((6, WIDTH)),
+        lambda: nn.LayerNorm(WIDTH, elementwise_affine=False),
+    ],
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strides(device, make, layout):
     theirs, ours, report = patched_pair(make(), device)
@@ -101,7 +111,9 @@ def test_strides(device, make, layout):
     assert_same_maths(ours(x), theirs(x))
 
 
-@pytest.mark.parametrize("make", [lambda: Written(llama), lambda: Written(t5), lambda: nn.LayerNorm(WIDTH), lambda: nn.RMSNorm(WIDTH)])
+@pytest.mark.parametrize(
+    "make", [lambda: Written(llama), lambda: Written(t5), lambda: nn.LayerNorm(WIDTH), lambda: nn.RMSNorm(WIDTH)]
+)
 @pytest.mark.parametrize("weight_dtype", [FP32, BF16])
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 def test_autocast(device, make, weight_dtype):
@@ -120,7 +132,10 @@ def test_near_misses_are_left_alone(name):
 
 
 def test_channels_first_per_head_and_dropped_rounding(device):
-    channels = Written(lambda m, x: m.scale[:, None, None] * unit(x - x.mean(1, keepdim=True), dim=1) + m.shift[:, None, None], bias=True)
+    channels = Written(
+        lambda m, x: m.scale[:, None, None] * unit(x - x.mean(1, keepdim=True), dim=1) + m.shift[:, None, None],
+        bias=True,
+    )
     theirs, ours, report = patched_pair(nn.ModuleList([channels, Written(llama, (4, WIDTH))]), device, FP32)
     assert "dim=1" in report.entries[0].variant and "rounds other steps" in report.entries[0].notes
     for index, shape in enumerate([(2, WIDTH, 6, WIDTH), (2, 7, 4, WIDTH)]):
@@ -140,7 +155,9 @@ def test_hooks_ties_copies_pickles_training_and_unpatch(device):
     x = randn(8, WIDTH, device=device, dtype=FP32)
     for each in (model, theirs):
         each(x).sin().sum().backward()
-    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in theirs.parameters()], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        [p.grad for p in model.parameters()], [p.grad for p in theirs.parameters()], rtol=1e-4, atol=1e-4
+    )
     assert calls == [1]
 
     hook.remove()
@@ -149,7 +166,9 @@ def test_hooks_ties_copies_pickles_training_and_unpatch(device):
         assert duplicate[0].scale is duplicate[2].scale is not model[0].scale
         assert "Norm" in duplicate[0](hidden=x).grad_fn.name() and torch.equal(duplicate(x), model(x))
     cutenorm.unpatch(model)
-    assert [type(module) for module in model] == [type(module) for module in theirs] and torch.equal(model(x), theirs(x))
+    assert [type(module) for module in model] == [type(module) for module in theirs] and torch.equal(
+        model(x), theirs(x)
+    )
 
 
 def test_a_patched_model_pickled_by_the_first_release_still_opens():

@@ -16,7 +16,18 @@ from .helpers import ROOT
 USAGE = {"registers": 48, "spill_bytes": 0, "shared_bytes": 96, "load_bits": [128], "instructions": 264}
 
 
-@pytest.mark.parametrize("change", [{"registers": 49}, {"spill_bytes": 4}, {"shared_bytes": 97}, {"load_bits": [128, 16]}, {"load_bits": [64]}, {"instructions": 290}], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"registers": 49},
+        {"spill_bytes": 4},
+        {"shared_bytes": 97},
+        {"load_bits": [128, 16]},
+        {"load_bits": [64]},
+        {"instructions": 290},
+    ],
+    ids=str,
+)
 def test_the_gate_fails_on_a_regression(change, tmp_path, monkeypatch):
     (tmp_path / "baseline.json").write_text(json.dumps({"compiler": "any", "kernels": {"rms": USAGE}}))
     monkeypatch.setattr(regression, "BASELINE", tmp_path / "baseline.json")
@@ -32,7 +43,9 @@ def test_the_gate_allows_five_percent_more_time():
     def timed(time):
         return [{"op": "rms", "rows": 1, "width": 8, "dtype": "bfloat16", "copy_us": 2.0, "us": {"cutenorm": time}}]
 
-    assert regression.compare_timings(timed(2.09), timed(2.0)) and not regression.compare_timings(timed(2.11), timed(2.0))
+    assert regression.compare_timings(timed(2.09), timed(2.0)) and not regression.compare_timings(
+        timed(2.11), timed(2.0)
+    )
 
 
 @pytest.mark.parametrize("card", ["h100", "h200"])
@@ -50,4 +63,6 @@ def test_the_docs_show_the_recorded_results(page):
 @pytest.mark.skipif(torch.cuda.is_available() and bool(shutil.which("ncu")), reason="nothing is missing here")
 def test_the_profiling_script_says_what_is_missing():
     run = subprocess.run([ROOT / "scripts/profile.sh", "rms", "16", "64"], capture_output=True, text=True)
-    assert run.returncode == 1 and ("needs a CUDA GPU" if shutil.which("ncu") else "ncu is not on the PATH") in run.stderr
+    assert (
+        run.returncode == 1 and ("needs a CUDA GPU" if shutil.which("ncu") else "ncu is not on the PATH") in run.stderr
+    )

@@ -34,7 +34,9 @@ def fresh_dynamo():
 @pytest.mark.parametrize("name", OP_CALLS)
 def test_opcheck(device, name):
     arguments, keywords = OP_CALLS[name](lambda *shape: randn(*shape, device=device, grad=True))
-    assert set(torch.library.opcheck(getattr(ops, name.split()[0]).default, arguments, keywords).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(getattr(ops, name.split()[0]).default, arguments, keywords).values()) == {
+        "SUCCESS"
+    }
 
 
 @pytest.mark.parametrize("name", OP_CALLS)
@@ -45,7 +47,9 @@ def test_an_op_is_its_function(device, name):
 
 
 @pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
-@pytest.mark.parametrize("arguments", [{"normalized_shape": 16}, {"normalized_shape": (4, 16), "elementwise_affine": False}], ids=str)
+@pytest.mark.parametrize(
+    "arguments", [{"normalized_shape": 16}, {"normalized_shape": (4, 16), "elementwise_affine": False}], ids=str
+)
 @pytest.mark.parametrize("layout", ["dense", "swapped", "channels last"])
 def test_modules_are_torchs(device, name, arguments, layout):
     theirs = getattr(torch.nn, name)(**arguments, device=device, dtype=BF16)
@@ -106,7 +110,9 @@ def test_compile_modules_quantised_outputs_and_inference_mode(device):
 
     with torch.inference_mode():
         x = randn(2, 3, 256, device=device)
-        torch.testing.assert_close(torch.compile(function, fullgraph=True)(x), function(x), rtol=0, atol=0, check_stride=True)
+        torch.testing.assert_close(
+            torch.compile(function, fullgraph=True)(x), function(x), rtol=0, atol=0, check_stride=True
+        )
 
 
 @pytest.mark.gpu
@@ -126,10 +132,14 @@ class Exported(torch.nn.Module):
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_save_and_load(device, strict):
     rows, file = {1: torch.export.Dim("rows")}, io.BytesIO()
-    program = torch.export.export(Exported(), tuple(block_inputs(5, device)), dynamic_shapes=(rows, rows, None, None), strict=strict)
+    program = torch.export.export(
+        Exported(), tuple(block_inputs(5, device)), dynamic_shapes=(rows, rows, None, None), strict=strict
+    )
     torch.export.save(program, file)
     tensors = block_inputs(9, device)
-    torch.testing.assert_close(outputs_and_gradients(torch.export.load(file).module(), tensors), outputs_and_gradients(block, tensors))
+    torch.testing.assert_close(
+        outputs_and_gradients(torch.export.load(file).module(), tensors), outputs_and_gradients(block, tensors)
+    )
 
 
 def test_a_program_saved_by_the_first_release_still_runs():
@@ -150,13 +160,18 @@ def test_activation_checkpointing(device, reentrant):
 @pytest.mark.parametrize("axes", [(0, None, None), (1, 0, None), (None, 0, 0)], ids=str)
 def test_vmap_and_per_sample_gradients(device, function, axes):
     shapes = [[5, 32], [32], [32]]
-    tensors = [randn(*(shape if axis is None else [*shape[:axis], 3, *shape[axis:]]), device=device, dtype=FP32) for shape, axis in zip(shapes, axes, strict=True)]
+    tensors = [
+        randn(*(shape if axis is None else [*shape[:axis], 3, *shape[axis:]]), device=device, dtype=FP32)
+        for shape, axis in zip(shapes, axes, strict=True)
+    ]
 
     def results(norm):
         gradients = torch.func.grad(lambda *all: norm(*all).sin().sum(), argnums=(0, 1, 2))
         return torch.vmap(norm, axes)(*tensors), torch.vmap(gradients, axes)(*tensors)
 
-    torch.testing.assert_close(results(function), results(lambda x, weight, bias: F.layer_norm(x, (32,)) * weight + bias))
+    torch.testing.assert_close(
+        results(function), results(lambda x, weight, bias: F.layer_norm(x, (32,)) * weight + bias)
+    )
 
 
 def test_func_grad(device):
@@ -188,7 +203,9 @@ def test_double_backward(device):
     torch.testing.assert_close(penalty_gradients(cutenorm.nn.functional.layer_norm, FP32), exact, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("function", [cutenorm.rmsnorm, ops.rmsnorm, cutenorm.transpose], ids=["function", "op", "transpose"])
+@pytest.mark.parametrize(
+    "function", [cutenorm.rmsnorm, ops.rmsnorm, cutenorm.transpose], ids=["function", "op", "transpose"]
+)
 def test_forward_mode_raises(device, function):
     x = randn(4, 8, device=device, dtype=FP32)
     with pytest.raises((NotImplementedError, RuntimeError), match="jvp"):
@@ -199,7 +216,9 @@ def test_forward_mode_raises(device, function):
 
 def test_a_transformer_follows_torchs_loss_curve(device):
     layer = torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True, norm_first=True)
-    theirs = torch.nn.Sequential(torch.nn.Embedding(16, 32), layer, copy.deepcopy(layer), torch.nn.RMSNorm(32), torch.nn.Linear(32, 16))
+    theirs = torch.nn.Sequential(
+        torch.nn.Embedding(16, 32), layer, copy.deepcopy(layer), torch.nn.RMSNorm(32), torch.nn.Linear(32, 16)
+    )
     ours = copy.deepcopy(theirs)
     for module in ours.modules():
         if isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm):

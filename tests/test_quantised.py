@@ -15,13 +15,19 @@ RANGES = {E4M3: (-448, 448), E5M2: (-57344, 57344), torch.int8: (-128, 127)}
 def assert_quantised(q, scale, y):
     """Each value is within a step of the float64 output over the scale that was returned."""
     rows, width = y.value.numel() // y.value.shape[-1], y.value.shape[-1]
-    spread = scale.double().repeat_interleave(width // scale.shape[1], 1).view(q.shape) if scale.dim() == 2 else scale.double()
+    spread = (
+        scale.double().repeat_interleave(width // scale.shape[1], 1).view(q.shape)
+        if scale.dim() == 2
+        else scale.double()
+    )
     assert scale.dim() < 2 or scale.shape[0] == rows
     assert_within_contract(q, Expected((y.value / spread).clamp(*RANGES[q.dtype]), y.margin / spread), "q")
 
 
 def assert_scale_fits_the_peaks(scale, y, dtype):
-    value, margin = (tensor.abs().reshape(*scale.shape, -1).amax(-1) / RANGES[dtype][1] for tensor in (y.value, y.margin))
+    value, margin = (
+        tensor.abs().reshape(*scale.shape, -1).amax(-1) / RANGES[dtype][1] for tensor in (y.value, y.margin)
+    )
     assert_within_contract(scale, Expected(value, margin), "scale")
 
 
@@ -30,7 +36,9 @@ def assert_scale_fits_the_peaks(scale, y, dtype):
 @pytest.mark.parametrize("dtype", list(RANGES), ids=str)
 @pytest.mark.parametrize("scaling", [0.02, "tensor", "token", "block"])
 def test_values_and_scales(device, center, add, dtype, scaling):
-    tensors = inputs((3, 7), 1152, device, names=("x", "residual", "weight", "bias") if add else ("x", "weight", "bias"))
+    tensors = inputs(
+        (3, 7), 1152, device, names=("x", "residual", "weight", "bias") if add else ("x", "weight", "bias")
+    )
     function = getattr(cutenorm, f"{'add_' * add}{'layernorm' if center else 'rmsnorm'}_quant")
     wanted = torch.tensor([0.02], device=device) if scaling == "tensor" else scaling
     q, scale, *total = function(**tensors, eps=1e-5, dtype=dtype, scale=wanted)
@@ -48,10 +56,19 @@ def test_values_and_scales(device, center, add, dtype, scaling):
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 @pytest.mark.parametrize(
     ("scaling", "rows", "width", "layout"),
-    [("token", 9, 17, "dense"), ("token", 9, 4097, "dense"), ("token", 70, 96, "columns"), ("token", 3, 2**16, "dense"),
-     ("token", 2, 2**19 + 3, "dense"), ("block", 9, 128, "dense"), ("block", 20000, 256, "dense"), ("block", 9, 384, "offset"),
-     ("block", 10, 7168, "columns"), ("block", 2, 2**19 + 128, "dense")],
-)  # fmt: skip
+    [
+        ("token", 9, 17, "dense"),
+        ("token", 9, 4097, "dense"),
+        ("token", 70, 96, "columns"),
+        ("token", 3, 2**16, "dense"),
+        ("token", 2, 2**19 + 3, "dense"),
+        ("block", 9, 128, "dense"),
+        ("block", 20000, 256, "dense"),
+        ("block", 9, 384, "offset"),
+        ("block", 10, 7168, "columns"),
+        ("block", 2, 2**19 + 128, "dense"),
+    ],
+)
 def test_dynamic_scales_on_every_path(device, dtype, scaling, rows, width, layout):
     tensors = inputs(rows, width, device, dtype, ("x", "weight", "bias"))
     q, scale = cutenorm.layernorm_quant(**tensors | {"x": laid_out(tensors["x"], layout)}, scale=scaling)

@@ -9,7 +9,7 @@ from .helpers import ROOT, python
 LAYERS = [
     {"spec", "tables", "accuracy", "timing"},
     {"tiling"},
-    {"kernels"},
+    {"kernels", "tuning"},
     {"runtime"},
     {"ops"},
     {"functional"},
@@ -43,15 +43,17 @@ def test_imports_point_down(source):
     assert all(HEIGHT[name] < HEIGHT[part] for name in own)
     assert "cuda" not in others or source.as_posix() == "runtime/driver.py"
     assert "cutlass" not in others or part == "kernels"
-    assert "torch" not in others or part not in ("kernels", "tiling", "spec")
+    assert "torch" not in others or part not in ("kernels", "tuning", "tiling", "spec")
 
 
 def test_importing_starts_nothing_heavy_and_a_forked_child_works():
     code = """
         import os, sys, torch, cutenorm
-        print("heavy:", [name for name in ("cutlass", "torch._dynamo", "tabulate") if name in sys.modules], torch.cuda.is_initialized())
+        heavy = [name for name in ("cutlass", "torch._dynamo", "tabulate") if name in sys.modules]
+        print("heavy:", heavy, torch.cuda.is_initialized())
         if os.fork() == 0:
-            print("child:", cutenorm.rmsnorm(torch.ones(2, 8, device="cuda" if torch.cuda.is_available() else "cpu")).sum().round().item(), flush=True)
+            x = torch.ones(2, 8, device="cuda" if torch.cuda.is_available() else "cpu")
+            print("child:", cutenorm.rmsnorm(x).sum().round().item(), flush=True)
             os._exit(0)
         os.wait()
     """

@@ -7,7 +7,11 @@ from .helpers import LAYOUTS, laid_out, randn
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32], ids=str)
-@pytest.mark.parametrize("shape", [(1, 1), (1, 300), (300, 1), (128, 256), (144, 400), (67, 131), (3, 2, 48, 272), (70000, 2, 3), (0, 4)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1), (1, 300), (300, 1), (128, 256), (144, 400), (67, 131), (3, 2, 48, 272), (70000, 2, 3), (0, 4)],
+    ids=str,
+)
 def test_shapes_and_element_sizes(device, dtype, shape):
     x = torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, shape, dtype=dtype, device=device)
     y = cutenorm.transpose(x)

@@ -18,14 +18,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .model_config import read_config
 from .. import flashinfer
 from .. import functional as norms
 from ..runtime import sources
 from ..runtime.bundle import write_bundle
 from ..runtime.plan import recording
 from ..spec import MAX_WIDTH, QUANT_BLOCK, Target
-from ..tiling import Variant, row_count_samples
+from ..tiling import Variant
+from ..tuning import row_count_samples
+from .model_config import read_config
 
 FP32 = torch.float32
 Calls = Iterator[Callable[[], Any]]
@@ -65,7 +66,15 @@ def gemma(example: Example) -> Calls:
 
 def gated(example: Example) -> Calls:
     for first, activation, round_to in itertools.product((False, True), ("silu", "sigmoid"), (None, example.x.dtype)):
-        yield partial(norms.rmsnorm, example.x, example.weights[0], gate=example.x, gate_first=first, gate_activation=activation, round_to=round_to)
+        yield partial(
+            norms.rmsnorm,
+            example.x,
+            example.weights[0],
+            gate=example.x,
+            gate_first=first,
+            gate_activation=activation,
+            round_to=round_to,
+        )
 
 
 def adaln(example: Example) -> Calls:
@@ -89,24 +98,40 @@ def drop_ins(example: Example) -> Calls:
     for weight in example.weights:
         yield from (partial(function, x, weight) for function in (flashinfer.rmsnorm, flashinfer.gemma_rmsnorm))
         yield partial(flashinfer.layernorm, x, weight, weight)
-        for residual, function in itertools.product(example.residuals, (flashinfer.fused_add_rmsnorm, flashinfer.gemma_fused_add_rmsnorm)):
+        for residual, function in itertools.product(
+            example.residuals, (flashinfer.fused_add_rmsnorm, flashinfer.gemma_fused_add_rmsnorm)
+        ):
             yield partial(function, x, residual, weight)
         for dtype, scale in itertools.product(example.quant_dtypes, scalings(example)):
             q = torch.empty_like(x, dtype=dtype)
             if not isinstance(scale, str):
                 yield partial(flashinfer.rmsnorm_quant, q, x, weight, scale)
                 yield partial(flashinfer.layernorm_quant, q, x, weight, weight, scale)
-                yield from (partial(flashinfer.fused_add_rmsnorm_quant, q, x, r, weight, scale) for r in example.residuals)
+                yield from (
+                    partial(flashinfer.fused_add_rmsnorm_quant, q, x, r, weight, scale) for r in example.residuals
+                )
             elif scale == "block" and x.dim() == 2:
                 blocks = x.new_empty((x.shape[1] // QUANT_BLOCK, (len(x) + 3) // 4 * 4), dtype=FP32)
-                yield from (partial(flashinfer.fused_add_rmsnorm_fp8_block_quant, q, blocks, x, x, r, weight) for r in example.residuals)
+                yield from (
+                    partial(flashinfer.fused_add_rmsnorm_fp8_block_quant, q, blocks, x, x, r, weight)
+                    for r in example.residuals
+                )
 
 
 def transposes(example: Example) -> Calls:
     yield partial(norms.transpose, example.x.new_empty(64, 64))
 
 
-FAMILIES = {"plain": plain, "llama": llama, "gemma": gemma, "flashinfer": drop_ins, "quant": quant, "gated": gated, "adaln": adaln, "transpose": transposes}
+FAMILIES = {
+    "plain": plain,
+    "llama": llama,
+    "gemma": gemma,
+    "flashinfer": drop_ins,
+    "quant": quant,
+    "gated": gated,
+    "adaln": adaln,
+    "transpose": transposes,
+}
 USUAL_FAMILIES = ["plain", "llama", "gemma", "flashinfer", "quant"]
 # Per-head norms are this narrow, and read their rows from a slice of the QKV projection.
 WIDEST_HEAD = 256
@@ -128,11 +153,18 @@ def examples(width: int, dtype: torch.dtype, arguments: Namespace, training: boo
 
 def run_backward_passes(call: "partial[Any]") -> None:
     """For a loss on y or on both outputs, and with the parameters trained or frozen."""
-    frozen = [value.detach() if isinstance(value, Tensor) and value.shape != call.args[0].shape else value for value in call.args]
+    frozen = [
+        value.detach() if isinstance(value, Tensor) and value.shape != call.args[0].shape else value
+        for value in call.args
+    ]
     for arguments, used in itertools.product((call.args, frozen), (1, 2)):
         outputs = call.func(*arguments, **call.keywords)
         outputs = (outputs if isinstance(outputs, tuple) else (outputs,))[:used]
-        leaves = [value for value in (*arguments, *call.keywords.values()) if isinstance(value, Tensor) and value.requires_grad]
+        leaves = [
+            value
+            for value in (*arguments, *call.keywords.values())
+            if isinstance(value, Tensor) and value.requires_grad
+        ]
         torch.autograd.grad(outputs, leaves, [torch.empty_like(output) for output in outputs])
 
 
@@ -160,6 +192,8 @@ def run(arguments: Namespace) -> None:
     print(f"Widths {', '.join(map(str, widths))}; {', '.join(dtypes)}; {', '.join(architectures)}")
     variants = [each for name in architectures for each in variants_for(Target.named(name), widths, dtypes, arguments)]
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        cubins = dict(zip(variants, tqdm(pool.map(sources.compiled, variants), total=len(variants), unit="kernel"), strict=True))
+        cubins = dict(
+            zip(variants, tqdm(pool.map(sources.compiled, variants), total=len(variants), unit="kernel"), strict=True)
+        )
     write_bundle(output, cubins, shlex.join(["python", "-m", "cutenorm", *sys.argv[1:]]))
     print(f"Wrote {len(cubins)} kernels to {output}. Set CUTENORM_BUNDLE to its path.")

@@ -30,14 +30,19 @@ def inputs(name: str, rows: int, device: str) -> dict[str, Tensor]:
 def forward_and_backward(name: str, tensors: dict[str, Tensor], dy: Tensor) -> dict[str, Tensor]:
     leaves = {key: tensor.detach().requires_grad_() for key, tensor in tensors.items()}
     y = NORMS[name][0](**leaves, eps=EPS)
-    return {"y": y, **dict(zip((f"d{key}" for key in leaves), torch.autograd.grad(y, list(leaves.values()), dy), strict=True))}
+    return {
+        "y": y,
+        **dict(zip((f"d{key}" for key in leaves), torch.autograd.grad(y, list(leaves.values()), dy), strict=True)),
+    }
 
 
 def worst_error(name: str, device: str) -> float:
     tensors = inputs(name, 256, device)
     dy = torch.randn_like(tensors["x"])
     expected = Reference(name == "layernorm", EPS).expected(tensors | {"dy": dy})
-    return max(error_over_bound(result, expected[key]) for key, result in forward_and_backward(name, tensors, dy).items())
+    return max(
+        error_over_bound(result, expected[key]) for key, result in forward_and_backward(name, tensors, dy).items()
+    )
 
 
 def speed_table() -> str:
@@ -48,7 +53,9 @@ def speed_table() -> str:
             sets = [list(inputs(name, rows, "cuda").values()) for _ in range(input_sets(moved))]
             our_time = device_time([partial(ours, *tensors, eps=EPS) for tensors in sets])
             torch_time = device_time([partial(theirs, x, (WIDTH,), *parameters, eps=EPS) for x, *parameters in sets])
-            lines.append([name, f"{rows} x {WIDTH}", *(f"{time:.1f}" for time in (our_time, torch_time, copy_time(moved)))])
+            lines.append(
+                [name, f"{rows} x {WIDTH}", *(f"{time:.1f}" for time in (our_time, torch_time, copy_time(moved)))]
+            )
     return table(["Forward", "bf16", "cutenorm, us", "torch, us", "Copy, us"], lines)
 
 
@@ -71,6 +78,7 @@ def run(arguments: Namespace) -> None:
         print(f"{kernel_table()}\n")
     errors = {name: worst_error(name, device) for name in NORMS}
     for name, error in errors.items():
-        print(f"{name} and its gradients against float64: {'ok' if error <= 1 else 'WRONG'}, {error:.2f} of the allowed error")
+        verdict = "ok" if error <= 1 else "WRONG"
+        print(f"{name} and its gradients against float64: {verdict}, {error:.2f} of the allowed error")
     if max(errors.values()) > 1:
         raise SystemExit(1)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from .graph_terms import is_tensor, operands, value_of
-from .matcher import Match, match_at, nothing_changes_between
 from ..nn import functional as drop_ins
 from ..ops.library import ops
+from .graph_terms import is_tensor, operands, value_of
+from .matcher import Match, match_at, nothing_changes_between
 
 DROP_INS = {F.layer_norm: drop_ins.layer_norm, F.rms_norm: drop_ins.rms_norm, torch.rms_norm: drop_ins.rms_norm}
 
@@ -29,7 +29,10 @@ def erase_unused(node: Any) -> None:
 def fusable_add(match: Match, norm: Node) -> tuple[Any, ...] | None:
     """The two terms of x, if x is a sum that nothing needs before the norm."""
     terms = operands(match.x, "add", 2)
-    if not terms or not all(is_tensor(term) and statically_known_true(sym_eq(value_of(term).shape, value_of(match.x).shape)) for term in terms):
+    if not terms or not all(
+        is_tensor(term) and statically_known_true(sym_eq(value_of(term).shape, value_of(match.x).shape))
+        for term in terms
+    ):
         return None
     needed_earlier = any(user < norm for user in match.x.users) or match.x in norm.kwargs.values()
     return terms if not needed_earlier and nothing_changes_between(match.x, norm) else None
@@ -57,7 +60,7 @@ def replace(match: Match) -> None:
 
 
 def replace_norms(module: GraphModule) -> None:
-    for graph_module in filter(lambda each: isinstance(each, GraphModule), module.modules()):
+    for graph_module in [each for each in module.modules() if isinstance(each, GraphModule)]:
         for node in list(graph_module.graph.nodes):
             if node.op == "call_function" and node.target in DROP_INS and is_tensor(node):
                 node.target = DROP_INS[node.target]
@@ -73,4 +76,6 @@ def compile_backend(
     from torch import _inductor
 
     replace_norms(module)
-    return _inductor.compile(module, list(example_inputs), {**(_inductor.list_mode_options(mode) if mode else {}), **(options or {})})
+    return _inductor.compile(
+        module, list(example_inputs), {**(_inductor.list_mode_options(mode) if mode else {}), **(options or {})}
+    )

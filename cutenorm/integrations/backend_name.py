@@ -1,7 +1,8 @@
 """Makes torch.compile(backend="cutenorm") work from a checkout, where there is no entry point to find."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module, metadata
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
@@ -15,7 +16,14 @@ def backend() -> Any:
 
 def register(registry: Any) -> None:
     if not metadata.entry_points(group="torch_dynamo_backends", name="cutenorm"):
-        registry.register_backend(lambda *arguments, **keywords: backend().compile_backend(*arguments, **keywords), "cutenorm")
+        registry.register_backend(
+            lambda *arguments, **keywords: backend().compile_backend(*arguments, **keywords), "cutenorm"
+        )
+
+
+def run_and_register(run: Callable[[Any], None], registry: Any) -> None:
+    run(registry)
+    register(registry)
 
 
 class RegistryWatcher:
@@ -24,8 +32,7 @@ class RegistryWatcher:
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         spec: Any = PathFinder.find_spec(name, path) if name == REGISTRY else None
         if spec:
-            run = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (run(module), register(module))
+            spec.loader.exec_module = partial(run_and_register, spec.loader.exec_module)
         return spec
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from ..ops.options import Options
 from .observer import Mismatch, Observer
 from .recipe import PROFILE, Geometry, Recipe, Signature, memory_order
-from ..ops.options import Options
 
 FP32 = torch.float32
 HALVES = (torch.bfloat16, torch.float16)
@@ -60,11 +60,15 @@ class Trial:
     observer: Observer
 
     @staticmethod
-    def run(template: nn.Module, signature: Signature, core: tuple[int, ...], axis: int, training: bool = False) -> "Trial":
+    def run(
+        template: nn.Module, signature: Signature, core: tuple[int, ...], axis: int, training: bool = False
+    ) -> "Trial":
         count, generator = len(signature.order) - len(core), torch.Generator().manual_seed(1)
         leading = LEADING_SIZES.get(count, (3,) + (2,) * (count - 1))
         exact = {signature.dtype, *signature.parameter_dtypes, signature.gate_dtype or FP32} == {FP32}
-        scales = torch.tensor(list(itertools.islice(itertools.cycle(ROW_SCALES if exact else [1.0]), math.prod(leading))))
+        scales = torch.tensor(
+            list(itertools.islice(itertools.cycle(ROW_SCALES if exact else [1.0]), math.prod(leading)))
+        )
 
         def probe(scale: Tensor | float, dtype: torch.dtype, order: tuple[int, ...]) -> Tensor:
             values = (scale * (0.5 + torch.randn(*leading, *core, generator=generator, dtype=FP32))).movedim(-1, axis)
@@ -94,8 +98,14 @@ class Trial:
 
     def gradients_agree(self, recipe: Recipe) -> bool:
         arguments = [tensor.detach().requires_grad_() for tensor in (self.x, self.gate) if tensor is not None]
-        leaves, dy = [*arguments, *self.module.parameters()], torch.randn(self.y.shape, generator=torch.Generator().manual_seed(2))
-        outputs = self.module.forward(*arguments), recipe.apply(self.module, arguments[0], arguments[1] if arguments[1:] else None)
+        leaves, dy = (
+            [*arguments, *self.module.parameters()],
+            torch.randn(self.y.shape, generator=torch.Generator().manual_seed(2)),
+        )
+        outputs = (
+            self.module.forward(*arguments),
+            recipe.apply(self.module, arguments[0], arguments[1] if arguments[1:] else None),
+        )
         if not outputs[0].requires_grad:
             return False
         theirs, ours = (torch.autograd.grad(y, leaves, dy, materialize_grads=True) for y in outputs)
@@ -110,7 +120,11 @@ def core_shapes(template: nn.Module) -> list[tuple[int, ...]]:
     """The shapes that x's normalised axes may have."""
     if tensors := list(own_tensors(template).values()):
         return [tuple(size for size in tensors[0].shape if size != 1) or (1,)]
-    shapes = [*settings(template, tuple), *settings(template, torch.Size), *((width,) for width in settings(template, int))]
+    shapes = [
+        *settings(template, tuple),
+        *settings(template, torch.Size),
+        *((width,) for width in settings(template, int)),
+    ]
     usable = [shape for shape in shapes if shape and all(type(size) is int and size > 1 for size in shape)]
     return [(ANY_WIDTH,), *(tuple(shape) for shape in usable if math.prod(shape) <= 2**20)]
 
@@ -120,12 +134,19 @@ def hypotheses(trial: Trial, core: tuple[int, ...], axis: int) -> Iterator[Recip
     if axis == -1 and len(core) > 1:
         geometries.append(Geometry(span=len(core)))
     elif axis == -1:
-        counts = [count for size in settings(trial.module, int) if 1 < size < width and width % size == 0 for count in (size, width // size)]
+        counts = [
+            count
+            for size in settings(trial.module, int)
+            if 1 < size < width and width % size == 0
+            for count in (size, width // size)
+        ]
         geometries += [Geometry(groups=count) for count in dict.fromkeys(counts)]
     roles = dict.fromkeys(itertools.permutations([*own_tensors(trial.module), None, None], 2))
     gates = itertools.product(("silu", "sigmoid"), (False, True)) if trial.gate is not None else [("silu", False)]
     epsilons = dict.fromkeys([*(number for number in trial.observer.numbers if 0 <= number <= 1), 0.0])
-    for geometry, (weight, bias), (activation, first), eps, center in itertools.product(geometries, roles, gates, epsilons, (False, True)):
+    for geometry, (weight, bias), (activation, first), eps, center in itertools.product(
+        geometries, roles, gates, epsilons, (False, True)
+    ):
         for offset in (0.0, 1.0) if weight else (0.0,):
             options = Options(center, eps, offset, gate_activation=activation, gate_first=first)
             yield Recipe(geometry, options, weight, bias, trial.gate is not None)
@@ -170,24 +191,43 @@ def fit_rounding(trial: Trial, recipe: Recipe) -> Recipe:
     def holds(result: Tensor, values: Tensor, tolerance: float) -> bool:
         """The module may have its rows in a shape of its own."""
         shapes = [result] + ([rows(result.reshape(trial.x.shape))] if result.numel() == trial.x.numel() else [])
-        return any(view.numel() == values.numel() and close(view.reshape(values.shape), values, tolerance) for view in shapes)
+        return any(
+            view.numel() == values.numel() and close(view.reshape(values.shape), values, tolerance) for view in shapes
+        )
 
     halves = [result for result in results if result.dtype in HALVES]
     rounded_n = [result for result in halves if holds(result, n, HALF_TOLERANCE)]
     round_to = rounded_n[0].dtype if rounded_n else None
-    known = [*rounded_n[:1], trial.y, trial.x, *trial.module.parameters(), *([] if trial.gate is None else [trial.gate])]
+    known = [
+        *rounded_n[:1],
+        trial.y,
+        trial.x,
+        *trial.module.parameters(),
+        *([] if trial.gate is None else [trial.gate]),
+    ]
     values = [tensor.flatten().float().sort().values for tensor in known]
-    drops = not all(any(torch.equal(result.flatten().float().sort().values, each) for each in values) for result in halves)
+    drops = not all(
+        any(torch.equal(result.flatten().float().sort().values, each) for each in values) for result in halves
+    )
     if round_to == trial.y.dtype and not (recipe.weight or recipe.bias or recipe.gated):
         round_to = None
     y_order = memory_order(rows(trial.y))
     order = None if y_order == memory_order(rows(trial.x)) else y_order
-    return replace(recipe, options=options._replace(round_to=round_to, out_dtype=trial.y.dtype, order=order), drops_rounding=drops)
+    return replace(
+        recipe, options=options._replace(round_to=round_to, out_dtype=trial.y.dtype, order=order), drops_rounding=drops
+    )
 
 
 def fit(template: nn.Module, signature: Signature) -> Recipe:
     rank = len(signature.order)
-    in_fp32 = Signature(FP32, signature.order, signature.gate_dtype and FP32, signature.gate_order, (FP32,) * len(signature.parameter_dtypes), None)
+    in_fp32 = Signature(
+        FP32,
+        signature.order,
+        signature.gate_dtype and FP32,
+        signature.gate_order,
+        (FP32,) * len(signature.parameter_dtypes),
+        None,
+    )
     failures: list[Mismatch] = []
     for core in (core for core in core_shapes(template) if len(core) <= rank):
         for axis in [-1, *range(1, rank - 1)] if len(core) == 1 else [-1]:
@@ -198,7 +238,10 @@ def fit(template: nn.Module, signature: Signature) -> Recipe:
                 continue
             trial = Trial.run(template, signature, core, axis)
             recipe = fit_rounding(trial, formula)
-            if not trial.agrees(recipe, HALF_TOLERANCE) or recipe.apply(trial.module, trial.x, trial.gate).stride() != trial.y.stride():
+            if (
+                not trial.agrees(recipe, HALF_TOLERANCE)
+                or recipe.apply(trial.module, trial.x, trial.gate).stride() != trial.y.stride()
+            ):
                 raise Mismatch(f"it computes something else, or has other strides, with {signature}")
             return recipe
     raise min(failures, key=lambda failure: isinstance(failure, DoesNotRun), default=DoesNotRun("x has too few axes"))

@@ -66,7 +66,11 @@ def reduced_axis(node: Node, positional: tuple[str, ...]) -> tuple[int, dict[str
     arguments = dict(zip(positional, node.args[1:], strict=False)) | dict(node.kwargs)
     axis = arguments.pop("dim", arguments.pop("axis", None))
     axis = axis[0] if isinstance(axis, list | tuple) and len(axis) == 1 else axis
-    if not isinstance(axis, int) or not arguments.pop("keepdim", arguments.pop("keepdims", False)) or not is_tensor(node.args[0]):
+    if (
+        not isinstance(axis, int)
+        or not arguments.pop("keepdim", arguments.pop("keepdims", False))
+        or not is_tensor(node.args[0])
+    ):
         return None
     return axis - value_of(node.args[0]).dim() if axis >= 0 else axis, arguments
 

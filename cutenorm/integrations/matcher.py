@@ -76,7 +76,11 @@ def radicand(node: Any, reciprocal: bool, inner: list[Node]) -> Any:
         return root[0]
     quotient = operands(node, "div", 2)
     inverted = operands(node, "reciprocal", 1) or (quotient and quotient[0] == 1 and quotient[1:])
-    return radicand(inverted[0], False, inner) if reciprocal and inverted else base_of_power(node, -0.5 if reciprocal else 0.5)
+    return (
+        radicand(inverted[0], False, inner)
+        if reciprocal and inverted
+        else base_of_power(node, -0.5 if reciprocal else 0.5)
+    )
 
 
 def normalised_row(node: Node) -> Match | None:
@@ -84,10 +88,11 @@ def normalised_row(node: Node) -> Match | None:
     for row, scale in [(quotient[0], quotient[1])] if quotient else either_order(node, "mul"):
         inner: list[Node] = []
         total = radicand(scale, not quotient, inner) if is_tensor(row) and is_tensor(node) else None
+        inner += [total] if total else []
         for moment, eps in either_order(total, "add"):
             found = second_moment(moment, inner) if is_number(eps) else None
             if found and deviation(row, found[2], inner) == found[:2] and (isinstance(eps, Node) or eps >= 0):
-                return Match(found[0], node, found[1], {"eps": eps, "dim": found[2]}, [*inner, total])
+                return Match(found[0], node, found[1], {"eps": eps, "dim": found[2]}, inner)
     return None
 
 
@@ -103,7 +108,10 @@ def fits_as_parameter(node: Any, match: Match) -> bool:
 
 
 def parameter_of(user: Node, name: str, match: Match) -> Node | None:
-    return next((other for own, other in either_order(user, name) if own is match.last and fits_as_parameter(other, match)), None)
+    return next(
+        (other for own, other in either_order(user, name) if own is match.last and fits_as_parameter(other, match)),
+        None,
+    )
 
 
 def only_user(node: Node) -> Node | None:

@@ -35,7 +35,11 @@ class Observer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__.removesuffix("_")
         # Of the ops that a norm uses, all that autocast knows run in fp32, apart from addcmul.
-        if self.autocast and name != "addcmul" and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), self.autocast):
+        if (
+            self.autocast
+            and name != "addcmul"
+            and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), self.autocast)
+        ):
             args = tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, args)
         with self:
             result = func.decompose(*args, **kwargs)

@@ -16,7 +16,7 @@ from .recipe import PROFILE
 from .report import Entry, Report
 
 
-def new_patched(original: type) -> nn.Module:
+def new_patched(original: Any) -> nn.Module:
     """Pickles of whole patched models name this function."""
     return object.__new__(patched_class(original))
 
@@ -29,13 +29,17 @@ def patched_class(original: Any) -> type:
             return original.forward(self, *arguments, **keywords)
         given = dict(zip((profile.input_name, profile.gate_name), arguments, strict=False), **keywords)
         x, gate = given.get(profile.input_name), given.get(profile.gate_name)
-        if not isinstance(x, Tensor) or len(arguments) + len(keywords) > 1 + (bool(profile.gate_name) and profile.gate_name in given):
+        if not isinstance(x, Tensor) or len(arguments) + len(keywords) > 1 + (
+            bool(profile.gate_name) and profile.gate_name in given
+        ):
             raise TypeError(f"{original.__name__} takes {profile.arguments}, and {profile.input_name} must be a tensor")
         recipe = profile.recipe_for(self, x, gate)
         if not isinstance(recipe, str):
             return recipe.apply(self, x, gate)
         if x.is_cuda:
-            raise RuntimeError(f"cutenorm cannot stand in for {original.__name__} on this input: {recipe}. Use cutenorm.unpatch.")
+            raise RuntimeError(
+                f"cutenorm cannot stand in for {original.__name__} on this input: {recipe}. Use cutenorm.unpatch."
+            )
         return original.forward(self, *arguments, **keywords)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
@@ -46,12 +50,19 @@ def patched_class(original: Any) -> type:
         original.__setstate__(self, state)
         attach(self, Profile.of(self))
 
-    members = {"forward": forward, "__reduce_ex__": reduce, "__setstate__": restore, PROFILE: None, "_cutenorm_original": original}
+    members = {
+        "forward": forward,
+        "__reduce_ex__": reduce,
+        "__setstate__": restore,
+        PROFILE: None,
+        "_cutenorm_original": original,
+    }
     return type(original.__name__, (original,), members | {"__module__": original.__module__})
 
 
 def attach(module: nn.Module, profile: Profile) -> None:
-    module.__class__ = patched_class(type(module))
+    original: Any = type(module)
+    module.__class__ = patched_class(original)
     vars(module)[PROFILE] = profile
 
 
@@ -67,7 +78,10 @@ def children_read_directly(parent: type) -> set[str]:
     found = set()
     for name, method in inspect.getmembers(parent, inspect.isfunction):
         if "init" not in name and not hasattr(nn.Module, name) or name == "forward":
-            loads = [step.argval if step.opname == "LOAD_ATTR" else None for step in dis.get_instructions(inspect.unwrap(method))]
+            loads = [
+                step.argval if step.opname == "LOAD_ATTR" else None
+                for step in dis.get_instructions(inspect.unwrap(method))
+            ]
             for child, tensor, after in zip(loads, loads[1:], loads[2:], strict=False):
                 if child and tensor in ("weight", "bias") and after not in ("dtype", "device", "shape"):
                     found.add(child)
@@ -85,7 +99,7 @@ def describe(model: nn.Module, name: str, module: nn.Module, profile: Profile) -
         raise Mismatch(recipe)
     notes = ["in 16 bits it rounds other steps too, which now stay in fp32"] * recipe.drops_rounding
     parent_name, _, own_name = name.rpartition(".")
-    parent = type(model.get_submodule(parent_name))
+    parent: Any = type(model.get_submodule(parent_name))
     if own_name in children_read_directly(parent):
         notes.append(f"{parent.__name__} reads its parameters, and may bypass it")
     return Entry(name, type(module).__name__, str(recipe), "; ".join(notes))

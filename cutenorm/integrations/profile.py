@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..ops.options import Options
 from .fitting import FP32, HALVES, DoesNotRun, cpu_copy, fit, own_tensors
 from .observer import Mismatch
 from .recipe import Geometry, Recipe, Signature, memory_order
-from ..ops.options import Options
 
 MOST_PARAMETER_ELEMENTS = 2**20
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -31,10 +31,14 @@ def isolated(function: Callable[..., Result], *arguments: Any) -> Result:
         return pool.submit(function, *arguments).result()
 
 
-def configuration(module: nn.Module) -> Hashable:
+def configuration(module: nn.Module) -> tuple[Any, ...]:
     """Equal for modules that differ only in the values of their parameters."""
     plain = (int, float, str, tuple, torch.dtype, type(None))
-    attributes = [(name, repr(value) if isinstance(value, plain) else id(value)) for name, value in vars(module).items() if name not in MODULE_INTERNALS]
+    attributes = [
+        (name, repr(value) if isinstance(value, plain) else id(value))
+        for name, value in vars(module).items()
+        if name not in MODULE_INTERNALS
+    ]
     shapes = [(name, tuple(tensor.shape)) for name, tensor in own_tensors(module).items()]
     return type(module), *attributes, *shapes, *map(configuration, module.children())
 
@@ -47,7 +51,9 @@ def check_structure(module: nn.Module) -> None:
         raise Mismatch("its submodules have parameters")
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise Mismatch("its parameters are not made yet")
-    if len(tensors) > 2 or any(not t.is_floating_point() or not 0 < math.prod(t.shape) <= MOST_PARAMETER_ELEMENTS for t in tensors):
+    if len(tensors) > 2 or any(
+        not t.is_floating_point() or not 0 < math.prod(t.shape) <= MOST_PARAMETER_ELEMENTS for t in tensors
+    ):
         raise Mismatch("its parameters and buffers are not a weight and a bias")
 
 
@@ -78,10 +84,13 @@ class Profile:
 
     def plain_signature(self, rank: int, dtype: torch.dtype, gated: bool) -> Signature:
         order = tuple(range(rank))
-        return Signature(dtype, order, dtype if gated else None, order if gated else None, (dtype,) * len(self.tensor_names), None)
+        return Signature(
+            dtype, order, dtype if gated else None, order if gated else None, (dtype,) * len(self.tensor_names), None
+        )
 
     def first_rank(self, gated: bool) -> int:
-        ranks, refusals = [], []
+        ranks: list[int] = []
+        refusals = []
         for rank in (3, 4, 2, 5):
             try:
                 if rank < 5 or not ranks:
@@ -108,9 +117,18 @@ class Profile:
 
     def recipe_for(self, module: nn.Module, x: Tensor, gate: Tensor | None) -> Recipe | str:
         device, key = ("cuda", "AutocastCUDA") if x.is_cuda else ("cpu", "AutocastCPU")
-        gate_dtype, gate_order = (None, None) if gate is None else (gate.dtype, memory_order(gate if gate.dim() == x.dim() else x))
+        gate_dtype, gate_order = (
+            (None, None) if gate is None else (gate.dtype, memory_order(gate if gate.dim() == x.dim() else x))
+        )
         dtypes = tuple([getattr(module, name).dtype for name in self.tensor_names])
-        signature = (x.dtype, memory_order(x), gate_dtype, gate_order, dtypes, key if torch.is_autocast_enabled(device) else None)
+        signature = (
+            x.dtype,
+            memory_order(x),
+            gate_dtype,
+            gate_order,
+            dtypes,
+            key if torch.is_autocast_enabled(device) else None,
+        )
         if not torch.compiler.is_dynamo_compiling():
             return self.recipe(signature)
         fields = recipe_as_constants(self.name, signature)
@@ -120,7 +138,11 @@ class Profile:
 def recipe_as_constants(profile_name: str, signature: tuple[Any, ...]) -> Any:
     """Dynamo takes tuples of numbers and strings as constants, but not objects with methods."""
     recipe = by_name[profile_name].recipe(signature)
-    return recipe if isinstance(recipe, str) else tuple(tuple(field) if isinstance(field, tuple) else field for field in astuple(recipe))
+    return (
+        recipe
+        if isinstance(recipe, str)
+        else tuple(tuple(field) if isinstance(field, tuple) else field for field in astuple(recipe))
+    )
 
 
 # torch.compiler.assume_constant_result, without its import of Dynamo: the fitting runs while the graph is traced.

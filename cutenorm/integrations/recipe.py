@@ -50,7 +50,13 @@ class Geometry:
             return None
         if self.axis != -1:
             return tensor.movedim(self.axis, -1)
-        return tensor.flatten(-self.span) if self.span > 1 else tensor.unflatten(-1, (self.groups, -1)) if self.groups > 1 else tensor
+        return (
+            tensor.flatten(-self.span)
+            if self.span > 1
+            else tensor.unflatten(-1, (self.groups, -1))
+            if self.groups > 1
+            else tensor
+        )
 
     def parameter(self, tensor: Any) -> Any:
         return tensor.reshape(-1) if tensor is not None and self.axis != -1 else self.rows(tensor)
@@ -75,7 +81,9 @@ class Recipe:
         geometry = self.geometry
         if self.fixed_shape and x.movedim(geometry.axis, -1).shape[-geometry.span :] != self.fixed_shape:
             raise ValueError(f"x has shape {tuple(x.shape)}, but this module normalises over {self.fixed_shape}")
-        weight, bias = (geometry.parameter(getattr(module, name)) if name else None for name in (self.weight, self.bias))
+        weight, bias = (
+            geometry.parameter(getattr(module, name)) if name else None for name in (self.weight, self.bias)
+        )
         gate = gate if gate is None or gate.shape == x.shape else gate.expand_as(x)
         y = calls.norm((geometry.rows(x), None, weight, bias, geometry.rows(gate), None), self.options)[0]
         return geometry.restored(y, x)
@@ -93,4 +101,5 @@ class Recipe:
             f"{geometry.groups} groups": geometry.groups > 1,
             f"{options.gate_activation} gate {'first' if options.gate_first else 'after'}": self.gated,
         }
-        return f"{'layernorm' if options.center else 'rmsnorm'}({', '.join(part for part, shown in parts.items() if shown)})"
+        name = "layernorm" if options.center else "rmsnorm"
+        return f"{name}({', '.join(part for part, shown in parts.items() if shown)})"

@@ -7,7 +7,7 @@ that take turns at its tiles. The next tiles are on their way through a cp.async
 from dataclasses import dataclass
 from functools import cache, partial
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 
 from .block import Block, Part, Sweep, follow_previous_kernel
 from .convert import rounded
@@ -30,10 +30,10 @@ class Terms:
 
 def backward(block: Block) -> None:
     tiling = block.tiling
-    split, splits = Int64(cute.arch.block_idx()[1]), Int64(cute.arch.grid_dim()[1])
-    tiles = (block.arguments["rows"] + (tiling.tile_rows - 1)) // tiling.tile_rows
-    for ahead in range(tiling.prefetched_tiles):
-        block.prefetch_rows(split + ahead * splits)
+    split, splits = block.index_type(cute.arch.block_idx()[1]), block.index_type(cute.arch.grid_dim()[1])
+    tiles = (block.row_count + (tiling.tile_rows - 1)) // tiling.tile_rows
+    for turn in range(tiling.prefetched_tiles):
+        block.prefetch_rows(split + turn * splits)
     if tiling.prefetched_tiles:
         block.prefetch_parameters(split)
     follow_previous_kernel(block.target)
@@ -46,13 +46,17 @@ def backward(block: Block) -> None:
     partials = [PartialSums(block, name, split) for name in ("dweight", "dbias") if block.spec.has(name)]
 
     next_stage = registers(1, Int32)
-    with loop(split, tiles, splits, Int64) as tile:
+    with loop(split, tiles, splits, block.index_type) as tile:
         stage = next_stage[0] if tiling.stages else 0
         if tiling.stages:
             last = tiling.stages - 1
-            block.start_copies(block.rows(tile + last * splits), block.piece(), select(stage == 0, Int32(last), stage - 1))
+            ahead, freed = block.rows(tile + last * splits), select(stage == 0, Int32(last), stage - 1)
+            later = [name for name in block.staged if tiling.staggered and name != "x"]
+            block.start_copies(ahead, block.piece(), freed, [name for name in block.staged if name not in later])
             next_stage[0] = select(stage == last, Int32(0), stage + 1)
             block.wait_for_copies(last)
+            if later:
+                block.start_copies(ahead, block.piece(), freed, later)
         with block.passes(tile) as rows:
             tile_gradients(Sweep(block, rows, partial(load, parameters, rows, stage)), stage, partials)
 

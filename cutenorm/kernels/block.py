@@ -1,12 +1,14 @@
 """The load, reduce and store steps that the forward and backward kernels share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from cutlass import Int32, Int64, cute
 
+from ..spec import SHARING_ROWS, Access, NormSpec, Operand, Target
+from ..tiling import Tiling, is_staged
 from .convert import pack
 from .dsl import SharedMemory, Value, Vector, elements, loop, registers, vector_of, when
 from .geometry import Arguments, Piece, Place, Row, coordinates
@@ -14,8 +16,6 @@ from .movers import Context, Mover, Pending, ScalarMover, StagedMover, VectorMov
 from .reduce import Merge, State, TeamReducer
 from .shifted import ShiftedMover
 from .transposed import TransposedMover
-from ..spec import Access, NormSpec, Operand, Target
-from ..tiling import Tiling, is_staged
 
 
 def follow_previous_kernel(target: Target) -> None:
@@ -28,12 +28,16 @@ def follow_previous_kernel(target: Target) -> None:
 class Block:
     """One thread's view of its block: where its rows are, and a mover for each operand."""
 
-    def __init__(self, spec: NormSpec, tiling: Tiling, target: Target, arguments: Arguments, shared: SharedMemory):
+    def __init__(
+        self, spec: NormSpec, tiling: Tiling, target: Target, arguments: Arguments, shared: SharedMemory
+    ) -> None:
         self.spec, self.tiling, self.target, self.arguments, self.shared = spec, tiling, target, arguments, shared
         self.place = Place(tiling)
         self.context = Context(arguments, tiling, self.place, shared)
         self.reducer = TeamReducer(self.context)
-        self.segment = coordinates(Int64(self.place.unit), range(spec.segment_axes), arguments)
+        self.segment = coordinates(self.place.unit, range(spec.segment_axes), arguments)
+        self.index_type = Int64 if spec.long_indices else Int32
+        self.row_count = self.index_type(arguments["rows"])
         self.scalars: dict[str, ScalarMover] = {}
         self.movers: dict[str, Mover] = {}
         self.spare_tiles: list[TransposedMover] = []
@@ -43,11 +47,17 @@ class Block:
             else:
                 self.movers[operand.name] = self.mover_for(operand)
         everything: dict[str, Any] = self.movers | self.scalars
-        self.staged = {operand.name: everything[operand.name] for operand in spec.operands if is_staged(spec, operand, tiling)}
+        self.staged = {
+            operand.name: everything[operand.name] for operand in spec.operands if is_staged(spec, operand, tiling)
+        }
 
     def mover_for(self, operand: Operand) -> Mover:
-        if operand.access.transposed:
-            spare = [tile for tile in self.spare_tiles if operand.written and tile.itemsize == operand.itemsize]
+        if operand.access is Access.TRANSPOSED:
+            spare = [
+                tile
+                for tile in self.spare_tiles
+                if operand.written and (tile.itemsize, tile.run) == (operand.itemsize, operand.run)
+            ]
             mover = TransposedMover(operand, self.context, self.spec.width, spare[0] if spare else None)
             if spare:
                 self.spare_tiles.remove(spare[0])
@@ -62,10 +72,10 @@ class Block:
         return Piece(self.spec.width, self.tiling, self.place, round_index)
 
     def row(self, tile: Value, slot: Value, index: int = 0) -> Row:
-        number = Int64(tile) * self.tiling.tile_rows + Int64(slot)
+        number = self.index_type(tile) * self.tiling.tile_rows + self.index_type(slot)
         grid_is_exact = self.spec.kernel == "forward" and self.tiling.tile_rows == 1
         inner = coordinates(number, range(self.spec.segment_axes, self.spec.axes), self.arguments)
-        return Row(self.segment + inner, grid_is_exact or number < self.arguments["rows"], index, slot)
+        return Row(self.segment + inner, grid_is_exact or number < self.row_count, index, slot)
 
     def rows(self, tile: Value, pass_index: Value = 0) -> list[Row]:
         """The rows that this thread holds at once."""
@@ -93,12 +103,12 @@ class Block:
         if tiles and self.spec.kernel == "backward":
             cute.arch.barrier()
 
-    def start_copies(self, rows: list[Row], piece: Piece, stage: Value) -> None:
+    def start_copies(self, rows: list[Row], piece: Piece, stage: Value, names: Iterable[str] | None = None) -> None:
         """Starts the copies of `rows` into a stage of the ring, as one cp.async group."""
         cute.arch.sync_warp()  # the other lanes have read what was there
         for row in rows:
-            for mover in self.staged.values():
-                mover.start(row, piece, stage)
+            for name in self.staged if names is None else names:
+                self.staged[name].start(row, piece, stage)
         cute.arch.cp_async_commit_group()
 
     def wait_for_copies(self, still_in_flight: int = 0) -> None:
@@ -109,7 +119,7 @@ class Block:
         """Asks for a tile's inputs in the L2 cache. That is coherent, so it is safe while the previous kernel runs."""
         for mover in self.movers.values():
             if isinstance(mover, TransposedMover) and not mover.operand.written:
-                mover.prefetch_tile(partial(self.row, tile))
+                mover.prefetch_tile(tile)
             elif isinstance(mover, VectorMover) and not mover.operand.written and not mover.operand.is_parameter:
                 for row in self.rows(tile):
                     mover.prefetch(row, self.piece())
@@ -135,6 +145,11 @@ class Part:
         mover = self.block.movers[name]
         if mover.operand.axes <= self.block.spec.segment_axes:
             row = Row(self.block.segment)
+        elif (
+            mover.operand.axes < self.block.spec.axes
+            and SHARING_ROWS % (len(self.rows) * self.block.tiling.groups) == 0
+        ):
+            row = self.rows[0]
         key = (name, row.index, k)
         if key not in self.pending:
             if isinstance(mover, StagedMover):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from cutlass import Float32, Int32, Int64, cute
 
+from ..spec import FinishSpec, TransposeSpec
+from ..tiling import Variant
 from .backward import backward
 from .block import Block
 from .dsl import SharedMemory, Value, ptx
@@ -13,8 +15,6 @@ from .finish import finish
 from .forward import forward
 from .geometry import Arguments
 from .transpose import transpose
-from ..spec import FinishSpec, TransposeSpec
-from ..tiling import Variant
 
 
 @dataclass(frozen=True)

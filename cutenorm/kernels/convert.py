@@ -1,11 +1,12 @@
 """Conversions between fp32 values and the 32-bit words in which every dtype is moved."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from cutlass import Float32, Int32, cute
 
-from .dsl import Value, Vector, elements, ptx, select, vector_of
 from ..spec import QUANT_MAX
+from .dsl import Value, Vector, elements, ptx, select, vector_of
 
 # Written in PTX so that the compiler cannot move a conversion into the branch that holds its load,
 # where it would wait for that load before the next one is issued.
@@ -71,6 +72,30 @@ def element_bits(words: Sequence[Value], index: int, itemsize: int) -> Value:
     """A word whose low bytes are element `index`."""
     word, byte = divmod(index * itemsize, 4)
     return words[word] >> (8 * byte) if byte else words[word]
+
+
+def funnelled(words: Sequence[Value], bits: Value, itemsize: int) -> list[Value]:
+    """One word fewer, starting `bits` modulo 32 into the first."""
+    if itemsize == 4:
+        return list(words[:-1])
+    shift = "shf.r.wrap.b32 {$w0}, {$r0}, {$r1}, {$r2};"
+    return [ptx(shift, write_only_types=[Int32], read_only_args=[low, high, bits]) for low, high in pairwise(words)]
+
+
+def interleave(first: Value, second: Value, selector: int) -> Value:
+    return ptx(
+        f"prmt.b32 {{$w0}}, {{$r0}}, {{$r1}}, {selector};", write_only_types=[Int32], read_only_args=[first, second]
+    )
+
+
+def transpose_words(words: list[Value]) -> list[Value]:
+    """Transposes the 1x1, 2x2 or 4x4 elements that one word from each of as many rows holds."""
+    if len(words) == 1:
+        return words
+    if len(words) == 2:
+        return [interleave(words[0], words[1], selector) for selector in (0x5410, 0x7632)]
+    upper, lower = ([interleave(a, b, selector) for selector in (0x5140, 0x7362)] for a, b in (words[:2], words[2:]))
+    return [word for pair in zip(upper, lower, strict=True) for word in transpose_words(list(pair))]
 
 
 def fp8_code(value: Value, dtype: str) -> Value:

@@ -65,14 +65,12 @@ def registers(count: int, dtype: Any = Float32) -> cute.Tensor:
 
 
 def elements(vector: Vector) -> list[Value]:
-    return [vector[index] for index in range(cute.size(vector.shape))]
+    return list(vector.to_elements())
 
 
 def vector_of(values: Sequence[Value], dtype: Any = Float32) -> Vector:
-    tensor = cute.make_rmem_tensor(len(values), dtype)
-    for index, value in enumerate(values):
-        tensor[index] = dtype(value)
-    return tensor.load()
+    vector = cutlass.Vector.from_elements(tuple(dtype(value) for value in values), dtype)
+    return cute.TensorSSA(vector.ir_value(), (len(values),), dtype)
 
 
 def splat(value: Value, like: Vector) -> Vector:

@@ -2,13 +2,13 @@
 
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
+from ..spec import ITEMSIZE, FinishSpec, Target
+from ..tiling import FINISH_COLUMNS, FINISH_THREADS
 from .block import follow_previous_kernel
 from .convert import element_bits, pack
 from .dsl import WARP, SharedMemory, Value, elements, loop, memory, registers, store_element, vector_of, when
 from .geometry import Arguments, split_index
 from .reduce import pairwise
-from ..spec import ITEMSIZE, FinishSpec, Target
-from ..tiling import FINISH_COLUMNS, FINISH_THREADS
 
 LANES = FINISH_COLUMNS // 4  # each reads four columns
 SLICES = FINISH_THREADS // LANES  # threads that share a column
@@ -53,6 +53,10 @@ def store_totals(table: Value, row_address: Value, first: Value, width: Value, d
     thread, itemsize = cute.arch.thread_idx()[0], ITEMSIZE[dtype]
     column = first + Int64(thread)
     with when((thread < FINISH_COLUMNS) & (column < width)):
-        cells = [memory(table + (warp * FINISH_COLUMNS + thread) * 4, Float32)[0] for warp in range(FINISH_THREADS // WARP)]
+        cells = [
+            memory(table + (warp * FINISH_COLUMNS + thread) * 4, Float32)[0] for warp in range(FINISH_THREADS // WARP)
+        ]
         total = pairwise(cells, lambda a, b: a + b)
-        store_element(row_address + column * itemsize, itemsize, element_bits(pack(vector_of([total, total]), dtype), 0, itemsize))
+        store_element(
+            row_address + column * itemsize, itemsize, element_bits(pack(vector_of([total, total]), dtype), 0, itemsize)
+        )

@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from cutlass import Float32, Int64, cute
+from cutlass import Float32, cute
 
 from .block import Block, Part, Sweep, follow_previous_kernel
 from .convert import rounded
@@ -15,14 +15,14 @@ from .reduce import State, add, merge_moments, pairwise
 
 def forward(block: Block) -> None:
     spec, tile = block.spec, block.place.unit
-    if block.tiling.prefetching_blocks:
-        with when(tile < block.tiling.prefetching_blocks):
+    if block.tiling.prefetched_tiles:
+        with when(tile < block.tiling.prefetched_tiles):
             block.prefetch_rows(tile)
             block.prefetch_parameters(tile)
     follow_previous_kernel(block.target)
     if block.tiling.lookahead:
-        ahead = Int64(tile) + block.tiling.lookahead
-        with when(ahead * block.tiling.tile_rows < block.arguments["rows"]):
+        ahead = block.index_type(tile) + block.tiling.lookahead
+        with when(ahead * block.tiling.tile_rows < block.row_count):
             block.prefetch_rows(ahead)
 
     with block.passes(tile) as rows:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from cutlass import Float32, Int32, Int64, Uint32, Uint64, cute
 
-from .dsl import Value, Vector, elements, select, vector_of
 from ..spec import Operand
 from ..tiling import Tiling
+from .dsl import Value, Vector, elements, select, vector_of
 
 Arguments = dict[str, Value]
 
@@ -22,13 +22,19 @@ def split_index(index: Value, divisor: int) -> tuple[Value, Value]:
     return Int32(unsigned // divisor), Int32(unsigned % divisor)
 
 
+def widened(index: Value) -> Value:
+    """Indices are never negative, and multiplying by an unsigned one takes fewer instructions."""
+    return index if isinstance(index, Int64) else Int64(Uint64(Uint32(index)))
+
+
 def coordinates(index: Value, axes: range, arguments: Arguments) -> list[Value]:
     """Unravels `index` over `axes`. The host turned each division into a multiplication and a shift."""
     found: list[Value] = []
+    signed, unsigned = (Int64, Uint64) if isinstance(index, Int64) else (Int32, Uint32)
     for axis in reversed(axes[1:]):
-        high = cute.arch.mul_hi(Uint64(arguments[f"magic{axis}"]), Uint64(index * 2))
-        quotient = Int64(high >> Uint64(arguments[f"shift{axis}"]))
-        found.insert(0, index - quotient * arguments[f"size{axis}"])
+        magic = arguments[f"magic{axis}"] if signed is Int64 else (arguments[f"magic{axis}"] >> 32) + 1
+        quotient = signed(cute.arch.mul_hi(unsigned(magic), unsigned(index * 2)) >> unsigned(arguments[f"shift{axis}"]))
+        found.insert(0, index - quotient * signed(arguments[f"size{axis}"]))
         index = quotient
     return [index, *found] if axes else []
 
@@ -43,7 +49,7 @@ class Row:
     def address(self, operand: Operand, arguments: Arguments) -> Value:
         address = arguments[operand.name]
         for axis in range(operand.axes):
-            address = address + self.coordinates[axis] * arguments[f"{operand.name}_stride{axis}"]
+            address = address + widened(self.coordinates[axis]) * arguments[f"{operand.name}_stride{axis}"]
         return address
 
 
@@ -52,7 +58,10 @@ class Place:
 
     def __init__(self, tiling: Tiling) -> None:
         self.thread = cute.arch.thread_idx()[0]
-        self.group, member = (0, self.thread) if tiling.groups == 1 else split_index(self.thread, tiling.threads_per_row)
+        self.group: Value
+        self.group, member = (
+            (0, self.thread) if tiling.groups == 1 else split_index(self.thread, tiling.threads_per_row)
+        )
         warp, self.lane = split_index(member, tiling.lanes)
         self.unit, self.rank = split_index(cute.arch.block_idx()[0], tiling.cluster)
         self.warp = (0 if tiling.warps == 1 else warp) + (0 if tiling.cluster == 1 else self.rank * tiling.warps)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from cutlass import Float32, Int32, Int64, cute
 
+from ..spec import Operand
+from ..tiling import Tiling, ring_stages, slot_bytes
 from .convert import element_bits, join, unpack, unpack_word
 from .dsl import (
     SharedMemory,
@@ -29,8 +31,6 @@ from .dsl import (
     word_atom,
 )
 from .geometry import Arguments, Piece, Place, Row, split_index
-from ..spec import Operand
-from ..tiling import Tiling, ring_stages, slot_bytes
 
 Pending = Callable[[], Vector]
 
@@ -123,7 +123,9 @@ class VectorMover(Mover):
     def prefetch(self, row: Row, piece: Piece) -> None:
         for k in range(self.tiling.chunks):
             with when(both(row.valid, piece.holds(k))):
-                prefetch_l2(self.address(row, piece.first) + Int64((piece.lane + k * self.tiling.lanes) * 4 * self.chunk_words))
+                prefetch_l2(
+                    self.address(row, piece.first) + Int64((piece.lane + k * self.tiling.lanes) * 4 * self.chunk_words)
+                )
 
     def read(self, piece_address: Value, row: Row, piece: Piece, k: int) -> Pending:
         words = registers(self.chunk_words, Int32)

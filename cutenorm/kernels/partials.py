@@ -2,11 +2,11 @@
 
 from cutlass import Float32, Int64, cute
 
+from ..tiling import padded_width
 from .block import Block
 from .dsl import Value, Vector, loop, memory, registers, when
 from .geometry import Piece, Row
 from .reduce import pairwise
-from ..tiling import partials_pitch
 
 
 class PartialSums:
@@ -14,8 +14,8 @@ class PartialSums:
 
     def __init__(self, block: Block, name: str, split: Value) -> None:
         self.block, self.name, self.tiling = block, name, block.tiling
-        self.pitch = partials_pitch(block.spec.width, self.tiling)
-        self.address = block.movers[name].address(Row(block.segment)) + split * (4 * self.pitch)
+        self.pitch = padded_width(block.spec.width, self.tiling)
+        self.address = block.movers[name].address(Row(block.segment)) + Int64(split) * (4 * self.pitch)
         self.sums = [registers(self.tiling.chunk) for _ in range(self.tiling.chunks)]
         if self.tiling.rounds > 1:
             with loop(0, self.tiling.rounds) as round_index:
@@ -47,7 +47,9 @@ class PartialSums:
         block.shared.release_all()
         table = block.shared.take(groups * row_bytes)
         for k, sums in enumerate(self.sums):
-            memory(table + block.place.group * row_bytes + piece.column(k) * 4, Float32, self.tiling.chunk).store(sums.load())
+            memory(table + block.place.group * row_bytes + piece.column(k) * 4, Float32, self.tiling.chunk).store(
+                sums.load()
+            )
         cute.arch.barrier()
         with loop(block.place.thread, self.pitch, self.tiling.threads) as column:
             total, batch = registers(1), min(groups, 16)

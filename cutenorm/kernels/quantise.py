@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from cutlass import Float32, cute
 
+from ..spec import QUANT_BLOCK, QUANT_MAX
 from .block import Part, Sweep
 from .dsl import Value, Vector, both, elements, memory, when
 from .geometry import Row
 from .reduce import State, butterfly, larger, pairwise
-from ..spec import QUANT_BLOCK, QUANT_MAX
 
 Output = Callable[[Part, Row, int], Vector]
 

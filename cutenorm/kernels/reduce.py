@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from cutlass import Float32, Int32, Int64, cute
 
+from ..tiling import power_of_two, reduction_bytes
 from .dsl import Value, memory, pointer, registers, select, when
 from .movers import Context
-from ..tiling import power_of_two, reduction_bytes
 
 # What a thread knows about a row. An entry that is a Python float is the same in every thread and is not exchanged.
 # All zeros must be the identity of the merge.

@@ -9,7 +9,8 @@ from functools import partial
 
 from cutlass import Int32, Int64, cute
 
-from .convert import unpack
+from ..spec import VECTOR_BYTES
+from .convert import funnelled, unpack
 from .dsl import (
     LINE,
     Value,
@@ -18,7 +19,6 @@ from .dsl import (
     copy_words,
     elements,
     load_element,
-    load_words,
     loop,
     memory,
     ptx,
@@ -31,29 +31,24 @@ from .dsl import (
 )
 from .geometry import Piece, Row
 from .movers import Pending, StagedMover
-from ..spec import VECTOR_BYTES
 
 
-def each_word_offset(shift: Value, unit: int) -> Iterator[int]:
-    """Registers cannot be indexed, so the caller's code is emitted once for each offset, and a warp runs one copy.
+def load_shifted(addresses: Sequence[Value], count: int, shift: Value, itemsize: int) -> Iterator[list[list[Value]]]:
+    """`count` words from `shift` bytes past each of these aligned addresses of shared memory.
 
-    Selecting among the words took 11 more instructions a vector, which made odd widths issue-bound.
+    Registers cannot be indexed, so the caller's loop body is emitted once for each whole number of words in the shift,
+    and a warp runs one copy. Selecting among the words takes 11 more instructions a vector.
     """
+    unit, bits = min(count, 4), shift * 8
+    starts = [address + (shift & -(4 * unit)) for address in addresses]
+    spans = [[memory(start + 4 * first, Int32, unit) for first in range(0, count + unit, unit)] for start in starts]
     for skipped in range(unit):
         with when(((shift >> 2) & (unit - 1)) == skipped):
-            yield skipped
+            loaded = [[word for vector in span for word in elements(vector.load())] for span in spans]
+            yield [funnelled(words[skipped : skipped + count + 1], bits, itemsize) for words in loaded]
 
 
 class ShiftedMover(StagedMover):
-    def shifted_words(self, address: Value, count: int, skipped: int, shift: Value) -> list[Value]:
-        """`count` words that begin `skipped` words, and the last two bits of `shift` in bytes, past `address`."""
-        unit = min(count, 4)
-        raw = [word for first in range(0, count + unit, unit) for word in load_words(address + 4 * first, unit)][skipped:]
-        if self.itemsize == 4:
-            return raw[:count]
-        funnel = "shf.r.wrap.b32 {$w0}, {$r0}, {$r1}, {$r2};"
-        return [ptx(funnel, write_only_types=[Int32], read_only_args=[*raw[index : index + 2], shift * 8]) for index in range(count)]
-
     def bytes_inside(self, row: Row, piece: Piece) -> Value:
         """How much of the piece is inside the row. It is negative for a piece that starts past its end."""
         left = piece.width - piece.first
@@ -89,15 +84,16 @@ class ShiftedMover(StagedMover):
 
     def fetch_staged(self, row: Row, piece: Piece, k: int, stage: Value) -> dict[int, Pending]:
         """All of the row's chunks at once, so that they share one branch."""
-        unit, chunk_bytes = min(self.chunk_words, 4), 4 * self.chunk_words
-        shift = Int32(self.address(row, piece.first) & (VECTOR_BYTES - 1))
-        start = self.ring.slot(row, stage) + piece.lane * chunk_bytes + (shift & -(4 * unit))
-        chunks = [registers(self.chunk_words, Int32) for _ in range(self.tiling.chunks)]
-        for skipped in each_word_offset(shift, unit):
-            for index, words in enumerate(chunks):
-                address = start + index * self.tiling.lanes * chunk_bytes
-                words.store(vector_of(self.shifted_words(address, self.chunk_words, skipped, shift), Int32))
-        return {index: partial(unpack, elements(words.load()), self.operand.dtype) for index, words in enumerate(chunks)}
+        shift, chunk_bytes = Int32(self.address(row, piece.first) & (VECTOR_BYTES - 1)), 4 * self.chunk_words
+        first = self.ring.slot(row, stage) + piece.lane * chunk_bytes
+        addresses = [first + index * self.tiling.lanes * chunk_bytes for index in range(self.tiling.chunks)]
+        chunks = [registers(self.chunk_words, Int32) for _ in addresses]
+        for loaded in load_shifted(addresses, self.chunk_words, shift, self.itemsize):
+            for chunk, words in zip(chunks, loaded, strict=True):
+                chunk.store(vector_of(words, Int32))
+        return {
+            index: partial(unpack, elements(words.load()), self.operand.dtype) for index, words in enumerate(chunks)
+        }
 
     def store(self, row: Row, piece: Piece, k: int, words: Sequence[Value]) -> None:
         """Collects the warp's piece, and writes it out with the last chunk."""
@@ -111,13 +107,21 @@ class ShiftedMover(StagedMover):
         lanes, per_vector, full = self.tiling.lanes, VECTOR_BYTES // self.itemsize, piece.size * self.itemsize
         head = Int32((0 - target) & (VECTOR_BYTES - 1))
         # Turning the vectors round among the lanes makes each store cover whole cache lines.
-        turn = (Int32(target & (LINE - 1)) + head) & (LINE - 1) if full % LINE == 0 else 0
-        for skipped in each_word_offset(head, 4):
-            for first, offset in self.vector_offsets(piece, full // VECTOR_BYTES * VECTOR_BYTES):
-                turned = select(offset < turn, offset + full, offset) - turn if first < LINE else offset - turn
-                words = self.shifted_words(slot + turned, 4, skipped, head)
-                with when(turned <= size - head - VECTOR_BYTES):
-                    store_words(target + Int64(head) + Int64(turned), words)
+        turn = (Int32(target & (LINE - 1)) + head) & (LINE - 1) if full % max(LINE, lanes * VECTOR_BYTES) == 0 else 0
+        offsets = []
+        for first in range(0, full - VECTOR_BYTES + 1, lanes * VECTOR_BYTES):
+            offset = first + piece.lane * VECTOR_BYTES
+            offsets.append(select(offset < turn, offset + full, offset) - turn if first < LINE else offset - turn)
+        # Lanes past the end of a piece that is no whole number of rounds read its start, and store nothing.
+        sources = [
+            slot + select(full % (lanes * VECTOR_BYTES) == 0 or offset <= full - VECTOR_BYTES, offset, 0)
+            for offset in offsets
+        ]
+        stores = [(offset <= size - head - VECTOR_BYTES, target + Int64(head + offset)) for offset in offsets]
+        for loaded in load_shifted(sources, 4, head, self.itemsize):
+            for (inside, address), words in zip(stores, loaded, strict=True):
+                with when(inside):
+                    store_words(address, words)
         # What is left before the first vector and after the last goes an element to a lane.
         rest = head + select(size > head, (size - head) & -VECTOR_BYTES, 0)
         for first in range(0, 2 * per_vector, lanes):

@@ -4,32 +4,35 @@ from dataclasses import dataclass
 
 from cutlass import Int32, Int64, Uint32, cute
 
+from ..spec import VECTOR_BYTES, Target, TransposeSpec
+from ..tiling import TRANSPOSE_THREADS, transpose_lead, transpose_tile
 from .block import follow_previous_kernel
+from .convert import funnelled, join, transpose_words
 from .dsl import (
     LINE,
-    WARP,
     SharedMemory,
     Value,
     elements,
     load_element,
     load_words,
+    loop,
     memory,
-    ptx,
     registers,
+    select,
     store_element,
     store_words,
     when,
 )
-from .geometry import Arguments, coordinates, split_index
-from ..spec import VECTOR_BYTES, Target, TransposeSpec
-from ..tiling import TRANSPOSE_THREADS, transpose_tile
+from .geometry import Arguments, coordinates, split_index, widened
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A block's square of one matrix. `height` and `width` are what is left of the matrix from its corner on."""
+    """A block's part of one matrix. `height` and `width` are what is left of the matrix from its corner on."""
 
-    side: int
+    rows: int
+    columns: int
+    top: Value
     source: Value
     target: Value
     height: Value
@@ -40,38 +43,39 @@ class Tile:
 
 
 def transpose(spec: TransposeSpec, target: Target, arguments: Arguments, shared: SharedMemory) -> None:
-    side, size = transpose_tile(spec), spec.itemsize
+    (rows, columns), lead, size = transpose_tile(spec), transpose_lead(spec), spec.itemsize
     height, width = arguments["height"], arguments["width"]
-    down, across = (Uint32((length + (side - 1)) // side) for length in (height, width))
+    down, across = Uint32((height + (lead + rows - 1)) // rows), Uint32((width + (columns - 1)) // columns)
     block = Uint32(cute.arch.block_idx()[0])
-    top, left, matrix = Int64(block % down) * side, Int64(block // down % across) * side, Int64(block // down // across)
+    top, left, matrix = (
+        Int64(block % down) * rows - lead,
+        Int64(block // down % across) * columns,
+        Int32(block // down // across),
+    )
     source = arguments["x"] + top * arguments["row_stride"] + left * arguments["x_step"]
     for axis, coordinate in enumerate(coordinates(matrix, range(spec.axes), arguments)):
-        source = source + coordinate * arguments[f"x_stride{axis}"]
-    corner = arguments["y"] + ((matrix * width + left) * height + top) * size
-    tile = Tile(side, source, corner, height - top, width - left, arguments["row_stride"], arguments["x_step"], height * size)
+        source = source + widened(coordinate) * arguments[f"x_stride{axis}"]
+    corner = arguments["y"] + ((Int64(matrix) * width + left) * height + top) * size
+    tile = Tile(
+        rows,
+        columns,
+        top,
+        source,
+        corner,
+        height - top,
+        width - left,
+        arguments["row_stride"],
+        arguments["x_step"],
+        height * size,
+    )
     follow_previous_kernel(target)
-    (transpose_vectors if spec.vectors else transpose_elements)(tile, size, shared)
-
-
-def interleave(first: Value, second: Value, selector: int) -> Value:
-    return ptx(f"prmt.b32 {{$w0}}, {{$r0}}, {{$r1}}, {selector};", write_only_types=[Int32], read_only_args=[first, second])
-
-
-def transpose_words(words: list[Value]) -> list[Value]:
-    """Transposes the 1x1, 2x2 or 4x4 elements that one word from each of as many rows holds."""
-    if len(words) == 1:
-        return words
-    if len(words) == 2:
-        return [interleave(words[0], words[1], selector) for selector in (0x5410, 0x7632)]
-    upper, lower = ([interleave(a, b, selector) for selector in (0x5140, 0x7362)] for a, b in (words[:2], words[2:]))
-    return [word for pair in zip(upper, lower, strict=True) for word in transpose_words(list(pair))]
+    (transpose_vectors if spec.vectors else transpose_unaligned)(tile, size, shared)
 
 
 def transpose_vectors(tile: Tile, size: int, shared: SharedMemory) -> None:
     """Works in squares of 128 bytes a side. A vector's place in its shared line is XORed with its source column."""
     per_word, per_vector, square = 4 // size, VECTOR_BYTES // size, LINE // size
-    corners = [(top, left) for top in range(0, tile.side, square) for left in range(0, tile.side, square)]
+    corners = [(top, left) for top in range(0, tile.rows, square) for left in range(0, tile.columns, square)]
     buffers = [shared.take(square * LINE) for _ in corners]
     line, lane = split_index(cute.arch.thread_idx()[0], LINE // VECTOR_BYTES)
 
@@ -97,24 +101,48 @@ def transpose_vectors(tile: Tile, size: int, shared: SharedMemory) -> None:
                 store_words(tile.target + row * tile.target_stride + column * size, words)
 
 
-def transpose_elements(tile: Tile, size: int, shared: SharedMemory) -> None:
-    """Any strides and alignment. Each element has a word of shared memory, in lines of an odd length."""
-    pitch = 4 * (tile.side + 1)
-    buffer = shared.take(tile.side * pitch)
-    warp, lane = split_index(cute.arch.thread_idx()[0], WARP)
-    cells = [(a, b) for a in range(0, tile.side, TRANSPOSE_THREADS // WARP) for b in range(0, tile.side, WARP)]
+def transpose_unaligned(tile: Tile, size: int, shared: SharedMemory) -> None:
+    """Any strides. Loads are an element at a time, but stores are aligned vectors, which the L2 cache needs more.
 
-    loaded = registers(len(cells), Int32)
-    source = tile.source + Int64(warp) * tile.source_stride + Int64(lane) * tile.source_step
-    for index, (row, column) in enumerate(cells):
-        with when((Int64(warp + row) < tile.height) & (Int64(lane + column) < tile.width)):
-            loaded[index] = load_element(source + row * tile.source_stride + column * tile.source_step, size)
-    for index, (row, column) in enumerate(cells):
-        store_words(buffer + (warp + row) * pitch + (lane + column) * 4, [loaded[index]])
+    A thread reads down one column, a vector further than its share, and shifts that to its target row's alignment.
+    """
+    per_word, per_vector, vectors = 4 // size, VECTOR_BYTES // size, tile.rows * size // VECTOR_BYTES
+    own_vectors, pitch = vectors * tile.columns // TRANSPOSE_THREADS, (vectors + 1) * VECTOR_BYTES
+    buffer, thread = shared.take(tile.columns * pitch), cute.arch.thread_idx()[0]
+    height, width = (Int32(cute.math.min(length, Int64(2 * tile.rows))) for length in (tile.height, tile.width))
+    first_row = Int32(cute.math.max(0 - tile.top, Int64(0)))
+
+    def head(column: Value) -> Value:
+        return Int32((0 - tile.target - Int64(column) * tile.target_stride) & (VECTOR_BYTES - 1))
+
+    band, column = split_index(thread, tile.columns)
+    top, loaded = band * (own_vectors * per_vector), registers((own_vectors + 1) * per_vector - 1, Int32)
+    source = tile.source + Int64(top) * tile.source_stride + Int64(column) * tile.source_step
+    inner = (first_row == 0) & (height >= tile.rows + per_vector)
+    with when(inner & (column < width)):  # guards would be half of the instructions
+        for index in range(cute.size(loaded)):
+            loaded[index] = load_element(source + index * tile.source_stride, size)
+    with when((inner == 0) & (column < width)):
+        for index in range(cute.size(loaded)):
+            with when((top + index >= first_row) & (top + index < height)):
+                loaded[index] = load_element(source + index * tile.source_stride, size)
+    bits, shift = [*elements(loaded.load()), 0], head(column)
+    words = [join(bits[first : first + per_word], size) for first in range(0, len(bits), per_word)]
+    for jump in (2, 1):
+        words = [
+            select((shift & (4 * jump)) != 0, later, word) for word, later in zip(words, words[jump:], strict=False)
+        ]
+    store_words(buffer + column * pitch + band * (own_vectors * VECTOR_BYTES), funnelled(words, shift * 8, size))
     cute.arch.barrier()
 
-    target = tile.target + Int64(warp) * tile.target_stride + Int64(lane * size)
-    for row, column in cells:
-        bits = load_words(buffer + (lane + column) * pitch + (warp + row) * 4, 1)[0]
-        with when((Int64(warp + row) < tile.width) & (Int64(lane + column) < tile.height)):
-            store_element(target + row * tile.target_stride + column * size, size, bits)
+    line, lane = split_index(thread, vectors)
+    for first in range(0, tile.columns, TRANSPOSE_THREADS // vectors):
+        column = first + line
+        inside, offset = buffer + column * pitch + lane * VECTOR_BYTES, head(column) + lane * VECTOR_BYTES
+        target, row = tile.target + Int64(column) * tile.target_stride + Int64(offset), split_index(offset, size)[0]
+        whole, words = (row >= first_row) & (row + per_vector <= height), load_words(inside, 4)
+        with when(whole & (column < width)):
+            store_words(target, words)
+        start, stop = cute.math.max(first_row - row, Int32(0)), cute.math.min(height - row, Int32(per_vector))
+        with when((whole == 0) & (column < width)), loop(start, stop) as index:
+            store_element(target + Int64(index * size), size, load_element(inside + index * size, size))

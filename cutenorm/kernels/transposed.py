@@ -1,76 +1,131 @@
 """Rows whose neighbours, not whose columns, are next to each other in memory: a norm over a channel axis.
 
-The block copies a tile of rows through shared memory with its lanes running along the rows, so that global accesses
-coalesce. Each thread then picks the chunks that it would own in any other layout.
+The block's lanes run along the rows, so that global accesses coalesce. Each thread moves a patch of one chunk's columns
+by a run of rows, and transposes it in registers. In shared memory the tile is made of ordinary dense rows.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 
 from cutlass import Int32, Int64
 
-from .dsl import WARP, Value, async_atom, copy_words, load_element, loop, memory, prefetch_l2, store_element, when
+from ..spec import Operand
+from ..tiling import ceil_div, tile_pitch
+from .convert import element_bits, join, transpose_words, unpack
+from .dsl import (
+    Value,
+    both,
+    elements,
+    load_element,
+    load_words,
+    loop,
+    memory,
+    prefetch_l2,
+    registers,
+    store_element,
+    store_words,
+    vector_of,
+    when,
+)
 from .geometry import Piece, Row, split_index
-from .movers import Context, Mover
-from ..spec import Access, Operand
+from .movers import Context, Mover, Pending
 
 SECTOR = 32  # bytes that the L2 cache fetches at a time
+Patch = list[list[Value]]  # the words of each of its lines
+RowAt = Callable[[Value], Row]
+
+
+def transposed(lines: Patch, itemsize: int) -> Patch:
+    per_word = 4 // itemsize
+    squares = [
+        [
+            transpose_words([line[word] for line in lines[first : first + per_word]])
+            for first in range(0, len(lines), per_word)
+        ]
+        for word in range(len(lines[0]))
+    ]
+    return [[square[line] for square in band] for band in squares for line in range(per_word)]
 
 
 class TransposedMover(Mover):
     def __init__(self, operand: Operand, context: Context, width: int, reused: "TransposedMover | None") -> None:
-        """An output can take over the tile of an input: each element is read and written by the same thread."""
+        """An output can take over the tile of an input: each chunk is read and written by the same thread."""
         super().__init__(operand, context)
-        self.width = width
-        self.column_bytes = self.tiling.tile_rows * self.itemsize
-        # The skew puts the lanes of a warp, which are a chunk of columns apart, in different banks.
-        self.chunk_bytes = self.tiling.chunk * self.column_bytes + max(4, WARP // self.tiling.lanes * self.itemsize)
-        self.chunks = -(-width // self.tiling.chunk)
-        self.tile: Value = reused.tile if reused else context.shared.take(self.chunks * self.chunk_bytes)
-        self.unit = 4 if operand.access is Access.TRANSPOSED_PAIRS else self.itemsize
+        self.width, self.run = width, operand.run
+        self.runs_per_tile = self.tiling.tile_rows // self.run
+        self.pitch = tile_pitch(operand, width, self.tiling)
+        self.tile: Value = reused.tile if reused else context.shared.take(self.tiling.tile_rows * self.pitch)
 
-    def element_addresses(self, row: Row, piece: Piece, k: int) -> list[Value]:
-        chunk, _ = split_index(piece.column(k), self.tiling.chunk)
-        first = self.tile + chunk * self.chunk_bytes + row.slot * self.itemsize
-        return [first + index * self.column_bytes for index in range(self.tiling.chunk)]
+    def chunk_address(self, row: Row, piece: Piece, k: int) -> Value:
+        """The tile has the first row of every run, then the second of each, which spreads them over the banks."""
+        run, within = split_index(row.slot, self.run)
+        return self.tile + (within * self.runs_per_tile + run) * self.pitch + piece.column(k) * self.itemsize
 
-    @contextmanager
-    def tile_copy(self, row_at: Callable[[Value], Row]) -> Iterator[list[tuple[Value, list[tuple[Value, Value]]]]]:
-        """Loops over this thread's share of the tile. Gives runs of (global, shared) addresses, each with a guard."""
-        size, units = self.tiling.chunk, self.column_bytes // self.unit
-        first_chunk, unit = split_index(self.context.place.thread, units)
-        row = row_at(unit * (self.unit // self.itemsize))
-        with when(row.valid), loop(first_chunk, self.chunks, self.tiling.threads // units) as chunk:
-            outside = self.address(row, Int64(chunk) * size)
-            inside = self.tile + chunk * self.chunk_bytes + unit * self.unit
-            pairs = [(outside + index * self.step, inside + index * self.column_bytes) for index in range(size)]
-            tail = self.width % size
-            yield [(True, pairs[:tail]), (chunk < self.chunks - 1, pairs[tail:])] if tail else [(True, pairs)]
+    def fetch(self, row: Row, piece: Piece, k: int) -> Pending:
+        words = registers(self.chunk_words, Int32)
+        with when(both(row.valid, piece.holds(k))):
+            words.store(memory(self.chunk_address(row, piece, k), Int32, self.chunk_words).load())
+        return lambda: unpack(elements(words.load()), self.operand.dtype)
 
-    def prefetch_tile(self, row_at: Callable[[Value], Row]) -> None:
-        sectors = max(1, self.column_bytes // SECTOR)
-        first_column, sector = split_index(self.context.place.thread, sectors)
-        row = row_at(sector * (SECTOR // self.itemsize))
-        with when(row.valid), loop(first_column, self.width, self.tiling.threads // sectors) as column:
-            prefetch_l2(self.address(row, column))
+    def store(self, row: Row, piece: Piece, k: int, words: Sequence[Value]) -> None:
+        with when(piece.holds(k)):
+            store_words(self.chunk_address(row, piece, k), words)
 
-    def copy_run(self, pairs: list[tuple[Value, Value]]) -> None:
-        loaded = [load_element(source, self.unit) for source, _ in pairs]
-        for (_, target), bits in zip(pairs, loaded, strict=True):
-            store_element(target, self.unit, bits)
+    def patches(self, row_at: RowAt) -> Iterator[tuple[list[tuple[Value, Value]], list[Value]]]:
+        """Loops over this thread's patches. Gives each column's guard and global address, and each row's shared one."""
+        size, chunks = self.tiling.chunk, ceil_div(self.width, self.tiling.chunk)
+        first_chunk, run = split_index(self.context.place.thread, self.runs_per_tile)
+        row = row_at(run * self.run)
+        with when(row.valid), loop(first_chunk, chunks, self.tiling.threads // self.runs_per_tile) as chunk:
+            outside, inside = self.address(row, Int64(chunk * size)), self.tile + chunk * (4 * self.chunk_words)
+            columns = [
+                (index < (self.width % size or size) or chunk < chunks - 1, outside + index * self.step)
+                for index in range(size)
+            ]
+            yield columns, [inside + (within * self.runs_per_tile + run) * self.pitch for within in range(self.run)]
 
-    def fill(self, row_at: Callable[[Value], Row]) -> None:
-        with self.tile_copy(row_at) as runs:
-            for guard, pairs in runs:
+    def fill(self, row_at: RowAt) -> None:
+        words, per_word = self.run * self.itemsize // 4, 4 // self.itemsize
+        for columns, rows in self.patches(row_at):
+            loaded = [registers(max(1, words), Int32) for _ in columns]
+            for line, (guard, address) in zip(loaded, columns, strict=True):
                 with when(guard):
-                    if self.unit == 4:
-                        for outside, inside in pairs:
-                            copy_words(async_atom(1), memory(outside, Int32), memory(inside, Int32))
+                    line.store(
+                        vector_of(
+                            load_words(address, words) if words else [load_element(address, self.itemsize)], Int32
+                        )
+                    )
+            lines = [elements(line.load()) for line in loaded]
+            if words:
+                patch = transposed(lines, self.itemsize)
+            else:
+                patch = [
+                    [
+                        join([line[0] for line in lines[first : first + per_word]], self.itemsize)
+                        for first in range(0, len(lines), per_word)
+                    ]
+                ]
+            for address, line in zip(rows, patch, strict=True):
+                store_words(address, line)
+
+    def drain(self, row_at: RowAt) -> None:
+        for columns, rows in self.patches(row_at):
+            patch = [load_words(address, self.chunk_words) for address in rows]
+            lines = transposed(patch, self.itemsize) if self.run * self.itemsize >= 4 else None
+            for index, (guard, address) in enumerate(columns):
+                with when(guard):
+                    if lines:
+                        store_words(address, lines[index])
                     else:
-                        self.copy_run(pairs)
+                        store_element(address, self.itemsize, element_bits(patch[0], index, self.itemsize))
 
-    def drain(self, row_at: Callable[[Value], Row]) -> None:
-        with self.tile_copy(row_at) as runs:
-            for guard, pairs in runs:
-                with when(guard):
-                    self.copy_run([(inside, outside) for outside, inside in pairs])
+    def prefetch_tile(self, tile: Value) -> None:
+        """Neighbouring tiles of a dense batch cover whole images, so each asks for its share in memory order."""
+        if self.operand.axes != 2:
+            return
+        arguments, size = self.context.arguments, self.tiling.tile_rows * self.width * self.itemsize
+        image = arguments[f"{self.operand.name}_stride0"]
+        dense = (image == self.step * self.width) & (self.step == arguments["size1"] * self.itemsize)
+        inside = (Int64(tile) + 1) * self.tiling.tile_rows <= arguments["rows"]
+        start, stride = self.context.place.thread * SECTOR, self.tiling.threads * SECTOR
+        with when(dense & inside & (image <= self.tiling.prefetched_tiles * size)), loop(start, size, stride) as offset:
+            prefetch_l2(arguments[self.operand.name] + Int64(tile) * size + Int64(offset))

@@ -33,13 +33,19 @@ def rms_norm(
     is_tensor = isinstance(input, Tensor)
     if eps is None:
         eps = 2.0**-52 if is_tensor and input.dtype == torch.float64 else 2.0**-23
-    channels_last = is_tensor and input.dim() in CHANNELS_LAST and input.is_contiguous(memory_format=CHANNELS_LAST[input.dim()])
+    channels_last = (
+        is_tensor and input.dim() in CHANNELS_LAST and input.is_contiguous(memory_format=CHANNELS_LAST[input.dim()])
+    )
     options = Options(False, eps, out_dtype=autocast_dtype("rms_norm", input))
     return norm_over(normalized_shape, input, weight, None, options, keep_strides=channels_last)[0]
 
 
 def layer_norm(
-    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> Tensor:
     """y = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
     options = Options(True, eps, out_dtype=autocast_dtype("layer_norm", input))

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from ..runtime.plan import execute
 from . import formulas
 from .backward import BACKWARD, GRADIENTS, spanned_axes
 from .forward import FORWARD
 from .library import BACKWARD_TENSORS, NORM_TENSORS, library, ops
 from .options import OP_OPTIONS, GradientOptions, Options
 from .tracing import is_plain_call, needs_autograd, transforms_active
-from ..runtime.plan import execute
 
 
 def forward_op(tensors: Sequence[Any], options: Options) -> Sequence[Any]:
@@ -56,7 +56,15 @@ def gradients(ctx: Any, dy: Tensor | None, dsum: Tensor | None, *_: Any) -> tupl
         results = ops._norm_backward.default(*tensors, *ctx.options)
     dx, dresidual, dweight, dbias, dgate = results
     dresidual = dx if residual_dtype and dresidual is None else dresidual
-    return dx if x_dtype else None, dresidual, dweight, dbias if dbias is None else dbias.view(ctx.bias_shape), dgate, None, None
+    return (
+        dx if x_dtype else None,
+        dresidual,
+        dweight,
+        dbias if dbias is None else dbias.view(ctx.bias_shape),
+        dgate,
+        None,
+        None,
+    )
 
 
 class Norm(Function):
@@ -116,7 +124,7 @@ class NormGradient(Function):
             return {name: full[name].sum_to_size(like.shape).to(like.dtype) for name, like in cotangents.items()}
 
         varying = {name: tensor for name, tensor in given.items() if name not in ("mean", "rstd")}
-        (second_order,) = torch.func.vjp(first_order, varying)[1](cotangents) if cotangents else ({},)
+        second_order: dict[str, Tensor] = torch.func.vjp(first_order, varying)[1](cotangents)[0] if cotangents else {}
         return *(second_order.get(name) for name in BACKWARD.inputs), *[None] * (1 + len(ctx.options))
 
 
@@ -156,7 +164,9 @@ def refuse_gradients(*arguments: Any) -> None:
     names = ("input", "out", "residual", "weight", "bias", "scale", "normed_out", "block_scale")
     for name, tensor in zip(names, arguments, strict=False):
         if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"{name} requires a gradient, and the in-place norms have none; call them under torch.no_grad()")
+            raise ValueError(
+                f"{name} requires a gradient, and the in-place norms have none; call them under torch.no_grad()"
+            )
         if tensor is not None and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(f"{name} has a tangent, and cutenorm has no forward-mode derivatives")
 
@@ -169,5 +179,7 @@ def into_autograd_kernel(*arguments: Any) -> None:
 
 
 library.impl("_norm_forward", norm_autograd_kernel, "Autograd")
-library.impl("_transpose_forward", lambda x: Transpose.apply(x) if needs_autograd([x]) else Transpose.forward(x), "Autograd")
+library.impl(
+    "_transpose_forward", lambda x: Transpose.apply(x) if needs_autograd([x]) else Transpose.forward(x), "Autograd"
+)
 library.impl("_norm_into", into_autograd_kernel, "Autograd")

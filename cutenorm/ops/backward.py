@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from . import formulas
-from .checks import check_choice, check_rows, float_dtypes
-from .options import GradientOptions, formula_of
 from ..runtime.device import Device
 from ..runtime.launches import Schedule, backward_schedule
 from ..runtime.plan import Operation, Tensors
+from . import formulas
+from .checks import check_choice, check_rows, float_dtypes
+from .options import GradientOptions, formula_of
 
 GRADIENTS = ("dx", "dresidual", "dweight", "dbias", "dgate")
 
@@ -23,7 +23,9 @@ def gradient_shape(name: str, options: GradientOptions, given: Tensors) -> list[
     if name != "dbias":
         return list(given["weight" if name == "dweight" else "x"].shape)
     *leading, width = given["x"].shape
-    return [size if options.bias_axes >> (len(leading) - 1 - axis) & 1 else 1 for axis, size in enumerate(leading)] + [width]
+    return [size if options.bias_axes >> (len(leading) - 1 - axis) & 1 else 1 for axis, size in enumerate(leading)] + [
+        width
+    ]
 
 
 def allocate(options: GradientOptions, given: Tensors) -> Tensors:

@@ -16,7 +16,9 @@ def in_front(tensor: Tensor, axis: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
 
 
-def batched(names: Sequence[str], tensors: Sequence[Any], axes: Sequence[int | None], size: int, per_sample: str = "") -> list[Any]:
+def batched(
+    names: Sequence[str], tensors: Sequence[Any], axes: Sequence[int | None], size: int, per_sample: str = ""
+) -> list[Any]:
     rank, result = tensors[0].dim() + (axes[0] is None), []
     for name, tensor, axis in zip(names, tensors, axes, strict=False):
         if name == "scale" and axis is not None:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..runtime.plan import execute
 from . import batching  # noqa: F401  (registers the vmap rules)
 from .autograd import Transpose, differentiable_norm, refuse_gradients
 from .checks import check_tensors
@@ -16,7 +17,6 @@ from .library import NORM_SIGNATURE, NORM_TENSORS, define_composite, norm_into_a
 from .options import OP_OPTIONS, Options
 from .tracing import is_plain_call, needs_autograd, transforms_active
 from .transpose import TRANSPOSE
-from ..runtime.plan import execute
 
 
 def register_sharding_rules() -> None:
@@ -59,4 +59,6 @@ def transpose(x: Tensor) -> Tensor:
 
 
 # Dynamo records this op and does not look inside, so the choices in `norm` are made when the graph is run.
-define_composite("_norm", NORM_SIGNATURE, lambda *all: tuple(norm(all[:NORM_TENSORS], Options.from_op(all[NORM_TENSORS:]))))
+define_composite(
+    "_norm", NORM_SIGNATURE, lambda *all: tuple(norm(all[:NORM_TENSORS], Options.from_op(all[NORM_TENSORS:])))
+)

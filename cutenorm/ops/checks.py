@@ -30,7 +30,9 @@ def check_number(name: str, value: object, least: float = -math.inf) -> None:
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not least <= float(value) or abs(float(value)) > torch.finfo(torch.float32).max:
-        raise ValueError(f"{name} must be finite in fp32{f' and at least {least:g}' if least > -math.inf else ''}, not {value}")
+        raise ValueError(
+            f"{name} must be finite in fp32{f' and at least {least:g}' if least > -math.inf else ''}, not {value}"
+        )
 
 
 def check_tensors(names: Sequence[str], values: Sequence[object]) -> None:
@@ -54,7 +56,11 @@ def check_shape(name: str, tensor: Tensor, x: Tensor) -> None:
 
 def check_broadcasts(name: str, parameter: Tensor, x: Tensor) -> None:
     leading = zip(reversed(parameter.shape[:-1]), reversed(x.shape[:-1]), strict=False)
-    if not (1 <= parameter.dim() <= x.dim() and parameter.shape[-1] == x.shape[-1] and all(a == 1 or a == b for a, b in leading)):
+    if not (
+        1 <= parameter.dim() <= x.dim()
+        and parameter.shape[-1] == x.shape[-1]
+        and all(a == 1 or a == b for a, b in leading)
+    ):
         raise ValueError(
             f"{name} has shape {tuple(parameter.shape)}, which does not fit x's shape {tuple(x.shape)}: "
             "the normalised axis must match, and the others must broadcast to x's"

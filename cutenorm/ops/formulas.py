@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .options import GradientOptions, Options
 from ..runtime.layout import dtype_name
 from ..spec import QUANT_BLOCK, QUANT_MAX
+from .options import GradientOptions, Options
 
 
 def widened(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

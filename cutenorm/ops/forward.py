@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from . import formulas
-from .checks import FLOATS, QUANTISED, check_choice, check_number, check_rows, check_shape, float_dtypes
-from .options import Options, formula_of
 from ..runtime.device import Device
 from ..runtime.launches import Schedule, forward_schedule
 from ..runtime.plan import Operation, Tensors
 from ..spec import QUANT_BLOCK
+from . import formulas
+from .checks import FLOATS, QUANTISED, check_choice, check_number, check_rows, check_shape, float_dtypes
+from .options import Options, formula_of
 
 READ = ("x", "residual", "weight", "bias", "gate")
 # Tensors that the caller supplies for outputs, under the names of the drop-ins' arguments.
@@ -68,7 +68,9 @@ def allocate(options: Options, given: Tensors) -> Tensors:
     elif "out" not in given:
         made["y"] = torch.empty_like(x, dtype=options.out_dtype)
     if "residual" in given and "residual_out" not in given:
-        made["sum"] = torch.empty_like(x, dtype=options.residual_dtype or torch.promote_types(x.dtype, given["residual"].dtype))
+        made["sum"] = torch.empty_like(
+            x, dtype=options.residual_dtype or torch.promote_types(x.dtype, given["residual"].dtype)
+        )
     if options.statistics:
         for name in ("mean", "rstd") if options.center else ("rstd",):
             made[name] = x.new_empty((*x.shape[:-1], 1), dtype=statistics_dtype(given))
@@ -102,10 +104,14 @@ def compute_on_cpu(options: Options, given: Tensors, made: Tensors) -> None:
 
 def schedule(options: Options, given: Tensors, made: Tensors, device: Device) -> Schedule:
     tensors, names = {**given, **made}, operand_names(options, given, made)
-    formula = replace(formula_of(options, options.center, "gate" in given), round_sum=options.round_sum, scaling=options.scaling)
+    formula = replace(
+        formula_of(options, options.center, "gate" in given), round_sum=options.round_sum, scaling=options.scaling
+    )
     numbers = {"eps": options.eps, "weight_offset": options.weight_offset, "scale_number": options.scale_number}
     read = {name: given[name] for name in (*READ, "scale") if name in given}
-    (launch,) = forward_schedule(read, {operand: tensors[name] for operand, name in names.items()}, formula, numbers, device).launches
+    (launch,) = forward_schedule(
+        read, {operand: tensors[name] for operand, name in names.items()}, formula, numbers, device
+    ).launches
     launch = replace(launch, tensors=[names.get(operand, operand) for operand in launch.tensors])
     return Schedule([launch], dependent_launch=options.dependent_launch)
 

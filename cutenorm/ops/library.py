@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.plan import Operation, execute
 from .backward import BACKWARD
 from .forward import FORWARD
 from .options import GradientOptions, Options
 from .transpose import TRANSPOSE
-from ..runtime.plan import Operation, execute
 
 library = torch.library.Library("cutenorm", "DEF")
 ops: Any = torch.ops.cutenorm
@@ -60,7 +60,9 @@ def transpose_forward(run: Runner, x: Tensor) -> Tensor:
 
 
 def norm_into(run: Runner, *arguments: Any) -> None:
-    x, out, residual, weight, bias, scale, normed_out, block_scale, center, eps, offset, scaling, number, pdl = arguments
+    x, out, residual, weight, bias, scale, normed_out, block_scale, center, eps, offset, scaling, number, pdl = (
+        arguments
+    )
     options = Options(center, eps, offset, None, None, None, "silu", False, None, False, scaling, number, False, pdl)
     x = out if x is None else x
     if block_scale is not None:

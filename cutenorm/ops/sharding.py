@@ -67,4 +67,5 @@ def backward_strategies(*arguments: Any) -> list[Strategy]:
 @register_sharding(ops._transpose_forward.default)
 def transpose_strategies(x: Any) -> list[Strategy]:
     moved = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
-    return [([Replicate()], [Replicate()]), *(([Shard(new)], [Shard(old)]) for old, new in enumerate(moved))]
+    sharded: list[Strategy] = [([Shard(new)], [Shard(old)]) for old, new in enumerate(moved)]
+    return [([Replicate()], [Replicate()]), *sharded]

@@ -19,7 +19,9 @@ def is_plain_call(tensors: Iterable[Any]) -> bool:
     """True for ordinary tensors, while nothing records or transforms ops."""
     if is_dynamo_compiling():
         return False
-    return PLAIN.issuperset(map(type, tensors)) and not (dispatch_modes() or function_mode() or transforms_active() or jit_tracing())
+    return PLAIN.issuperset(map(type, tensors)) and not (
+        dispatch_modes() or function_mode() or transforms_active() or jit_tracing()
+    )
 
 
 def needs_autograd(tensors: Iterable[Any]) -> bool:

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from .cubin import Cubin, entry_name, source_hash
 from ..tiling import Variant
+from .cubin import Cubin, entry_name, source_hash
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import torch.hub
 
-from .cubin import Cubin, entry_name, source_hash
 from ..tiling import Variant
+from .cubin import Cubin, entry_name, source_hash
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("CUTENORM_CACHE_DIR") or Path(torch.hub.get_dir(), "cutenorm")).expanduser() / source_hash()
+    return (
+        Path(os.environ.get("CUTENORM_CACHE_DIR") or Path(torch.hub.get_dir(), "cutenorm")).expanduser() / source_hash()
+    )
 
 
 def read(variant: Variant) -> Cubin | None:

@@ -14,7 +14,10 @@ PACKAGE = Path(__file__).parent.parent
 @cache
 def source_hash() -> str:
     """Identifies the kernel source. Line endings do not count, so a checkout on any system gives the same hash."""
-    files = [PACKAGE / "spec.py", PACKAGE / "tiling.py", *sorted((PACKAGE / "kernels").glob("*.py"))]
+    files = [
+        *(PACKAGE / f"{name}.py" for name in ("spec", "tiling", "tuning")),
+        *sorted((PACKAGE / "kernels").glob("*.py")),
+    ]
     return hashlib.sha256("".join(file.read_text(encoding="utf-8") for file in files).encode()).hexdigest()[:16]
 
 

@@ -7,10 +7,10 @@ from typing import Protocol
 
 import torch
 
-from . import sources
-from .driver import Kernel
 from ..spec import Target
 from ..tiling import Variant
+from . import sources
+from .driver import Kernel
 
 
 class Device(Protocol):

@@ -8,8 +8,8 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from .cubin import Cubin
 from ..spec import Parameter
+from .cubin import Cubin
 
 SUCCESS = cuda.CUresult.CUDA_SUCCESS
 launch_kernel = cuda.cuLaunchKernelEx
@@ -58,7 +58,11 @@ class Kernel:
         if self.cluster > 1:
             attribute = cuda.CUlaunchAttribute()
             attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = self.cluster, 1, 1
+            attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = (
+                self.cluster,
+                1,
+                1,
+            )
             attributes.append(attribute)
         config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1

@@ -6,14 +6,24 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from .. import tuning
+from ..spec import PARAMETERS, VECTOR_BYTES, Access, FinishSpec, Formula, NormSpec, TransposeSpec
+from ..tiling import (
+    FINISH_COLUMNS,
+    Tiling,
+    Variant,
+    ceil_div,
+    chunk_elements,
+    padded_width,
+    transpose_lead,
+    transpose_tile,
+)
 from .device import Device
 from .layout import Layout, View, dtype_name
-from .. import tiling as tilings
-from ..spec import PARAMETERS, VECTOR_BYTES, Access, FinishSpec, Formula, NormSpec, TransposeSpec
-from ..tiling import FINISH_COLUMNS, Tiling, Variant, ceil_div, chunk_elements, partials_pitch, transpose_tile
 
 # The variant that stands in for all others in a bundle takes any strides over this many leading axes.
 GENERAL_AXES = 4
+MOST_SHORT_ROWS = 2**30  # kernels count some way past the last row
 PARAMETER_GRADIENTS = ("dweight", "dbias")
 
 
@@ -34,19 +44,22 @@ class Schedule:
 
 def norm_variant(base: NormSpec, layout: Layout, device: Device) -> tuple[Variant, Tiling, Layout]:
     """Picks among the exact variant, one that needs less shared memory, and the general one."""
-    few_rows = tilings.has_few_rows(layout.rows, base.width)
+    few_rows = tuning.has_few_rows(layout.rows, base.width)
 
     def candidate(layout: Layout, accesses: Sequence[Access], general: bool) -> Variant:
         operands = []
         for view, access in zip(layout.views, accesses, strict=True):
             shared = view.name in PARAMETERS and (base.kernel == "backward" or not general)
-            shared |= view.name in PARAMETER_GRADIENTS or (view.name == "scale" and base.formula.scaling in ("number", "tensor"))
+            shared |= view.name in PARAMETER_GRADIENTS or (
+                view.name == "scale" and base.formula.scaling in ("number", "tensor")
+            )
             operands.append(layout.operand(view, access, shared))
         spec = replace(base, operands=tuple(operands), axes=len(layout.sizes), segment_axes=layout.segment_axes)
-        return Variant(spec, device.target, tilings.tiling_for(spec, device.target, few_rows and not general))
+        spec = replace(spec, long_indices=general or layout.rows > MOST_SHORT_ROWS)
+        return Variant(spec, device.target, tuning.tiling_for(spec, device.target, few_rows and not general))
 
     exact = [layout.access(view, base.width, chunk_elements(base.row_dtype)) for view in layout.views]
-    frugal = [Access.STRIDED if access.transposed or access is Access.SHIFTED else access for access in exact]
+    frugal = [Access.STRIDED if access in (Access.TRANSPOSED, Access.SHIFTED) else access for access in exact]
     fastest = candidate(layout, exact, False)
     fastest = fastest if fastest.tiling else candidate(layout, frugal, False)
     padded = layout.padded(GENERAL_AXES)
@@ -56,7 +69,11 @@ def norm_variant(base: NormSpec, layout: Layout, device: Device) -> tuple[Varian
 
 
 def views_of(read: Mapping[str, Tensor], written: Mapping[str, Tensor], scaling: str | None = None) -> list[View]:
-    fixed = {"mean": Access.SCALAR, "rstd": Access.SCALAR, "scale": Access.STRIDED if scaling == "block" else Access.SCALAR}
+    fixed = {
+        "mean": Access.SCALAR,
+        "rstd": Access.SCALAR,
+        "scale": Access.STRIDED if scaling == "block" else Access.SCALAR,
+    }
     x, views = read["x"], []
     for name, tensor in {**read, **written}.items():
         if name == "scale" and name in read:
@@ -66,7 +83,11 @@ def views_of(read: Mapping[str, Tensor], written: Mapping[str, Tensor], scaling:
 
 
 def forward_schedule(
-    read: Mapping[str, Tensor], written: Mapping[str, Tensor], formula: Formula, numbers: Mapping[str, float], device: Device
+    read: Mapping[str, Tensor],
+    written: Mapping[str, Tensor],
+    formula: Formula,
+    numbers: Mapping[str, float],
+    device: Device,
 ) -> Schedule:
     x = read["x"]
     base = NormSpec("forward", x.shape[-1], dtype_name(written.get("sum", x).dtype), formula, ())
@@ -87,22 +108,27 @@ def partials_view(name: str, gradient: Tensor, shape: Sequence[int], segments: S
 
 
 def backward_schedule(
-    read: Mapping[str, Tensor], written: Mapping[str, Tensor], formula: Formula, numbers: Mapping[str, float], device: Device
+    read: Mapping[str, Tensor],
+    written: Mapping[str, Tensor],
+    formula: Formula,
+    numbers: Mapping[str, float],
+    device: Device,
 ) -> Schedule:
     *shape, width = read["x"].shape
     gradients = {name: written[name] for name in PARAMETER_GRADIENTS if name in written}
     parameters = [*(read[name] for name in PARAMETERS if name in read), *gradients.values()]
     segments = [
-        axis for axis in range(len(shape))
+        axis
+        for axis in range(len(shape))
         if any(tensor.dim() + axis > len(shape) and tensor.shape[axis - len(shape) - 1] > 1 for tensor in parameters)
-    ]  # fmt: skip
+    ]
     views = views_of(read, {name: tensor for name, tensor in written.items() if name not in gradients})
     views += [partials_view(name, gradient, shape, segments) for name, gradient in gradients.items()]
     base = NormSpec("backward", width, dtype_name(read["x"].dtype), formula, ())
     variant, tiling, layout = norm_variant(base, Layout.merged(shape, views, segments), device)
 
     splits = max(1, min(device.resident_clusters(variant) // layout.segments, ceil_div(layout.rows, tiling.tile_rows)))
-    pitch, values = partials_pitch(width, tiling), {**layout.values(), **numbers}
+    pitch, values = padded_width(width, tiling), {**layout.values(), **numbers}
     for name in gradients:
         for axis in range(layout.segment_axes):
             values[f"{name}_stride{axis}"] *= 4 * splits * pitch
@@ -136,6 +162,7 @@ def transpose_schedule(x: Tensor, device: Device) -> Schedule:
     padded = layout.padded(GENERAL_AXES)
     variant = device.pick([fastest, Variant(TransposeSpec(size, False, len(padded.sizes)), device.target)])
     assert isinstance(variant.spec, TransposeSpec)
-    layout, side = layout if variant == fastest else padded, transpose_tile(variant.spec)
+    layout, (rows, columns) = layout if variant == fastest else padded, transpose_tile(variant.spec)
     values = {**layout.values(), "height": height, "width": width, "row_stride": row_stride}
-    return Schedule([Launch(variant, (layout.rows * ceil_div(height, side) * ceil_div(width, side), 1), ["x", "y"], values)])
+    tiles = ceil_div(height + transpose_lead(variant.spec), rows) * ceil_div(width, columns)
+    return Schedule([Launch(variant, (layout.rows * tiles, 1), ["x", "y"], values)])

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from torch import Tensor
 
-from ..spec import ITEMSIZE, PARAMETERS, VECTOR_BYTES, Access, Operand
+from ..spec import ITEMSIZE, PARAMETERS, SHARING_ROWS, VECTOR_BYTES, Access, Operand
 
 # Narrower rows are mostly edges, which a shifted access moves an element at a time anyway.
 NARROWEST_SHIFTED = 32
@@ -32,7 +32,9 @@ class View:
     @staticmethod
     def of(name: str, tensor: Tensor, rank: int, written: bool = False, access: Access | None = None) -> "View":
         size = tensor.element_size()
-        strides = [0 if length == 1 else stride * size for length, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+        strides = [
+            0 if length == 1 else stride * size for length, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        ]
         *leading, step = [0] * (rank - tensor.dim()) + strides
         misalignment = tensor.data_ptr() % VECTOR_BYTES
         return View(name, dtype_name(tensor.dtype), tuple(leading), step, misalignment, written, access)
@@ -48,8 +50,10 @@ class Layout:
     views: tuple[View, ...]
 
     @staticmethod
-    def merged(shape: Sequence[int], views: Sequence[View], segments: Sequence[int] = (), reorder: bool = True) -> "Layout":
-        """Orders the axes as the first view lies in memory, `segments` first, and merges those that every view allows."""
+    def merged(
+        shape: Sequence[int], views: Sequence[View], segments: Sequence[int] = (), reorder: bool = True
+    ) -> "Layout":
+        """Orders the axes as the first view lies in memory, `segments` first, and merges them where all views can."""
         axes = [axis for axis, size in enumerate(shape) if size > 1]
         if reorder:
             axes.sort(key=lambda axis: (axis not in segments, -(views[0].strides[axis] or math.inf)))
@@ -68,7 +72,9 @@ class Layout:
         """With axes of size 1 added, until at least `row_axes` follow the segment axes."""
         split = self.segment_axes
         extra = max(0, split + row_axes - len(self.sizes))
-        views = tuple(replace(view, strides=view.strides[:split] + (0,) * extra + view.strides[split:]) for view in self.views)
+        views = tuple(
+            replace(view, strides=view.strides[:split] + (0,) * extra + view.strides[split:]) for view in self.views
+        )
         return Layout(self.sizes[:split] + (1,) * extra + self.sizes[split:], split, views)
 
     @property
@@ -89,13 +95,26 @@ class Layout:
                 return Access.VECTOR
             return Access.SHIFTED if width >= NARROWEST_SHIFTED and view.name not in PARAMETERS else Access.STRIDED
         if width > 1 and view.step and view.strides[-1] == itemsize and view.name not in PARAMETERS:
-            paired = itemsize == 2 and self.sizes[-1] % 2 == 0 and view.is_aligned(4, view.step, *view.strides[:-1])
-            return Access.TRANSPOSED_PAIRS if paired else Access.TRANSPOSED
+            return Access.TRANSPOSED
         return Access.STRIDED
 
+    def longest_run(self, view: View) -> int:
+        itemsize = ITEMSIZE[view.dtype]
+        fitting = [
+            size
+            for size in (16, 8, 4)
+            if view.is_aligned(size, view.step, self.sizes[-1] * itemsize, *view.strides[:-1])
+        ]
+        return fitting[0] // itemsize if fitting and itemsize > 1 else 1
+
     def operand(self, view: View, access: Access, shareable: bool) -> Operand:
-        shared = shareable and not any(view.strides[self.segment_axes :])
-        return Operand(view.name, view.dtype, access, self.segment_axes if shared else len(self.sizes), view.written)
+        axes = len(self.sizes)
+        if shareable and not any(view.strides[self.segment_axes :]):
+            axes = self.segment_axes
+        elif shareable and not view.strides[-1] and self.sizes[-1] % SHARING_ROWS == 0:
+            axes -= 1
+        run = self.longest_run(view) if access is Access.TRANSPOSED else 1
+        return Operand(view.name, view.dtype, access, axes, view.written, run)
 
     def values(self) -> dict[str, float]:
         """Every kernel parameter that the layout settles, by name."""

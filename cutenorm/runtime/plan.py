@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..spec import Target
 from .device import Device, Recorder, card
 from .driver import Launcher, ensure_context
 from .launches import Schedule
 from .overlap import OverlapGuard, check_distinct_elements
-from ..spec import Target
 
 Tensors = Mapping[str, Tensor]
 MOST_PLANS = 4096

@@ -4,8 +4,8 @@ import re
 import struct
 from dataclasses import dataclass
 
-from .sources import compiler_lock
 from ..tiling import Variant
+from .sources import compiler_lock
 
 # Records of an ELF's .nv.info section, and the length of every instruction since Volta.
 REGISTER_COUNT, FRAME_SIZE, SIZED_RECORD = 0x2F, 0x11, 4
@@ -44,7 +44,9 @@ def registers_and_spills(image: bytes) -> tuple[int, int]:
 
 
 def load_widths(ptx: str) -> list[int]:
-    loads = {int(count or 1) * int(bits) for count, bits in re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[busf](\d+)\s", ptx)}
+    loads = {
+        int(count or 1) * int(bits) for count, bits in re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[busf](\d+)\s", ptx)
+    }
     copies = {8 * int(size) for size in re.findall(r"cp\.async\.c[ag]\.shared\S* \[[^]]*\], \[[^]]*\], (\d+)", ptx)}
     return sorted(loads | copies, reverse=True)
 

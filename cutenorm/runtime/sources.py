@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from ..spec import NormSpec
+from ..tiling import Variant
 from . import cache as disk_cache
 from .bundle import Bundle, BundleError
 from .cubin import Cubin
-from ..spec import NormSpec
-from ..tiling import Variant
 
 compiler_lock = threading.Lock()
 open_bundle = cache(Bundle)
