@@ -24,6 +24,7 @@ class Tiling:
     groups: int = 1  # rows that a block works on side by side
     rows_per_thread: int = 1
     passes: int = 1  # over a transposed tile
+    patches: int = 1  # of a transposed tile, that a thread has in flight
     stages: int = 0  # of the cp.async ring; 0 loads straight into registers
     staggered: bool = False  # of the next tile, only x is requested before this one has arrived
     blocks_per_sm: int = 0  # caps the registers, and the persistent grid

@@ -1,6 +1,5 @@
 """What a serving loop and an eager training loop feel: `python -m perf.latency`."""
 
-import argparse
 import statistics
 import subprocess
 import sys
@@ -8,7 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -113,9 +111,7 @@ def latency_table(measured: dict[str, dict[str, float]]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=results.FOLDER)
-    output = parser.parse_args().output
+    output = results.output_folder(__doc__)
     results.require_gpu()
     measured = {
         "eager rms 16x4096": eager_forward(),

@@ -1,13 +1,11 @@
 """Whole models before and after `patch`, beside Liger's norm: `python -m perf.models`. It needs transformers."""
 
-import argparse
 import itertools
 import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -118,9 +116,7 @@ def models_table(measured: dict[str, dict[str, float]]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=results.FOLDER)
-    output = parser.parse_args().output
+    output = results.output_folder(__doc__)
     results.require_gpu()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     jobs, context = (

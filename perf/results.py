@@ -1,5 +1,6 @@
 """Result files: JSON in perf/results/, with the card, the versions and the kernel source that they were measured on."""
 
+import argparse
 import json
 from datetime import date
 from importlib import metadata
@@ -44,6 +45,13 @@ def load(path: Path) -> Results:
     if results.get("format") != FORMAT_VERSION:
         raise SystemExit(f"{path} has result format {results.get('format')}, and this version reads {FORMAT_VERSION}")
     return results
+
+
+def output_folder(description: str) -> Path:
+    """The command line of a benchmark that has no other option."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--output", type=Path, default=FOLDER, help="a folder for the JSON")
+    return parser.parse_args().output
 
 
 def require_gpu() -> None:

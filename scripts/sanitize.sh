@@ -15,8 +15,9 @@ declare -A running
 for tool in memcheck racecheck initcheck synccheck; do
   # initcheck has to see torch's kernels write the inputs.
   only=$([[ $tool == initcheck ]] || echo "--kernel-name kns=cutenorm")
+  # cuda-python probes the driver for functions that it lacks, which memcheck would count as failed calls.
   # shellcheck disable=SC2086
-  compute-sanitizer --tool $tool $only --error-exitcode 1 python -m scripts.kernel_paths >"$logs/$tool" 2>&1 &
+  compute-sanitizer --tool $tool $only --report-api-errors no --error-exitcode 1 python -m scripts.kernel_paths >"$logs/$tool" 2>&1 &
   running[$tool]=$!
 done
 status=0

@@ -1,4 +1,4 @@
-"""Times other tilings beside the one that cutenorm/tuning.py picks: `python -m scripts.sweep --help`."""
+"""Times other tilings beside the one that cutenorm/tuning/ picks: `python -m scripts.sweep --help`."""
 
 import argparse
 import itertools
@@ -22,6 +22,7 @@ from cutenorm.spec import NormSpec, Target
 from cutenorm.tables import table
 from cutenorm.tiling import Tiling, Variant, shared_memory_bound
 from cutenorm.timing import capture_stream, copy_time, device_time, input_sets
+from cutenorm.tuning.teams import team, whole_warps
 from perf.cases import ALL, Case
 from perf.contenders import call_of, variants_of
 from perf.results import current_target, require_gpu
@@ -105,10 +106,10 @@ def neighbours(case: Case, usual: Variant) -> Iterator[Tiling]:
     tiling = usual.tiling
     assert tiling is not None
     for chunks in (1, 2, 3, 4):
-        other = tuning.team(case.width, tiling.chunk, chunks, tiling.cluster)
+        other = team(case.width, tiling.chunk, chunks, tiling.cluster)
         other = replace(tiling, threads_per_row=other.threads_per_row, chunks=other.chunks)
         groups = tiling.groups if case.backward else tiling.threads // other.threads_per_row
-        yield replace(other, groups=tuning.whole_warps(other, groups))
+        yield replace(other, groups=whole_warps(other, groups))
     yield replace(tiling, early_parameters=not tiling.early_parameters)
     if case.backward:
         yield from (replace(tiling, stages=stages, staggered=False) for stages in (2, 3, 4))

@@ -90,10 +90,14 @@ class Block:
             if not mover.operand.written:
                 mover.fill(partial(self.row, tile))
         if tiles:
-            cute.arch.cp_async_commit_group()
-            cute.arch.cp_async_wait_group(0)
             cute.arch.barrier()
+        if self.tiling.lookahead:  # here, so that DRAM is busy while a transposed tile is worked on
+            ahead = self.index_type(tile) + self.tiling.lookahead
+            with when(ahead * self.tiling.tile_rows < self.row_count):
+                self.prefetch_rows(ahead)
         with loop(0, self.tiling.passes) as pass_index:
+            if self.tiling.passes > 1 and not self.tiling.early_parameters:
+                cute.arch.sync_warp()  # or the compiler keeps the parameters in registers across the passes
             yield self.rows(tile, pass_index)
         if tiles:
             cute.arch.barrier()

@@ -1,6 +1,8 @@
 """Conversions between fp32 values and the 32-bit words in which every dtype is moved."""
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
 
 from cutlass import Float32, Int32, cute
@@ -47,8 +49,7 @@ def pack(values: Vector, dtype: str, fp8_convert: bool = True) -> list[Value]:
     if dtype == "float32":
         return elements(values.bitcast(Int32))
     if dtype in FP8_MANTISSA_AND_BIAS and not fp8_convert:
-        codes = [fp8_code(value, dtype) for value in elements(values)]
-        return [join(codes[first : first + 4], 1) for first in range(0, len(codes), 4)]
+        return joined([fp8_code(value, dtype) for value in elements(values)], 1)
     scalars, per_word = elements(values), 4 if dtype in QUANT_MAX else 2
     return [
         ptx(PACK[dtype], write_only_types=[Int32], read_only_args=scalars[first : first + per_word])
@@ -60,12 +61,13 @@ def rounded(values: Vector, dtype: str | None) -> Vector:
     return values if dtype is None or dtype == "float32" else unpack(pack(values, dtype), dtype)
 
 
-def join(parts: Sequence[Value], itemsize: int) -> Value:
-    """One word from zero-extended elements, lowest address first."""
-    word = parts[0]
-    for index, part in enumerate(parts[1:], 1):
-        word = word | (part << (8 * itemsize * index))
-    return word
+def joined(parts: Sequence[Value], itemsize: int) -> list[Value]:
+    """Words from zero-extended elements, lowest address first."""
+    per_word, words = 4 // itemsize, []
+    for first in range(0, len(parts), per_word):
+        shifted = [parts[first + index] << (8 * itemsize * index) for index in range(1, per_word)]
+        words.append(reduce(operator.or_, shifted, parts[first]))
+    return words
 
 
 def element_bits(words: Sequence[Value], index: int, itemsize: int) -> Value:

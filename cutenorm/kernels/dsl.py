@@ -16,7 +16,6 @@ from cutlass.cutlass_dsl import select_
 
 Value = Any  # a DSL scalar, or a Python number where it is known at compile time
 Vector = Any  # a TensorSSA of Float32: one chunk of a row
-WARP = 32
 LINE = 128  # bytes: one cache line, and all 32 banks of shared memory
 UNSIGNED = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
 

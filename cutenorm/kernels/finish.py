@@ -3,10 +3,10 @@
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from ..spec import ITEMSIZE, FinishSpec, Target
-from ..tiling import FINISH_COLUMNS, FINISH_THREADS
+from ..tiling import FINISH_COLUMNS, FINISH_THREADS, WARP
 from .block import follow_previous_kernel
 from .convert import element_bits, pack
-from .dsl import WARP, SharedMemory, Value, elements, loop, memory, registers, store_element, vector_of, when
+from .dsl import SharedMemory, Value, elements, loop, memory, registers, store_element, vector_of, when
 from .geometry import Arguments, split_index
 from .reduce import pairwise
 

@@ -20,10 +20,6 @@ def forward(block: Block) -> None:
             block.prefetch_rows(tile)
             block.prefetch_parameters(tile)
     follow_previous_kernel(block.target)
-    if block.tiling.lookahead:
-        ahead = block.index_type(tile) + block.tiling.lookahead
-        with when(ahead * block.tiling.tile_rows < block.row_count):
-            block.prefetch_rows(ahead)
 
     with block.passes(tile) as rows:
         sweep = Sweep(block, rows, partial(load, block, rows))

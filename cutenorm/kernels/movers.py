@@ -11,7 +11,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from ..spec import Operand
 from ..tiling import Tiling, ring_stages, slot_bytes
-from .convert import element_bits, join, unpack, unpack_word
+from .convert import element_bits, joined, unpack, unpack_word
 from .dsl import (
     SharedMemory,
     Value,
@@ -83,10 +83,6 @@ class Mover:
                     bits[index] = load_element(addresses[index], self.itemsize)
         return elements(bits.load())
 
-    def gather_words(self, row: Row, piece: Piece, k: int) -> list[Value]:
-        bits, per_word = self.gather(row, piece, k), 4 // self.itemsize
-        return [join(bits[first : first + per_word], self.itemsize) for first in range(0, len(bits), per_word)]
-
     def runs(self, piece: Piece, k: int) -> list[range]:
         """A chunk's elements, in runs that are inside the row or outside it together."""
         count = min(self.tiling.chunk, piece.width)
@@ -133,7 +129,7 @@ class VectorMover(Mover):
             copy_words(self.atom, self.chunk_of(piece_address, k), words)
         if piece.may_hold_tail(k):
             with when(piece.holds_tail(k)):
-                words.store(vector_of(self.gather_words(row, piece, k), Int32))
+                words.store(vector_of(joined(self.gather(row, piece, k), self.itemsize), Int32))
         return lambda: unpack(elements(words.load()), self.operand.dtype)
 
     def fetch(self, row: Row, piece: Piece, k: int) -> Pending:

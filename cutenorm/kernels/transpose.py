@@ -7,7 +7,7 @@ from cutlass import Int32, Int64, Uint32, cute
 from ..spec import VECTOR_BYTES, Target, TransposeSpec
 from ..tiling import TRANSPOSE_THREADS, transpose_lead, transpose_tile
 from .block import follow_previous_kernel
-from .convert import funnelled, join, transpose_words
+from .convert import funnelled, joined, transpose_words
 from .dsl import (
     LINE,
     SharedMemory,
@@ -106,7 +106,7 @@ def transpose_unaligned(tile: Tile, size: int, shared: SharedMemory) -> None:
 
     A thread reads down one column, a vector further than its share, and shifts that to its target row's alignment.
     """
-    per_word, per_vector, vectors = 4 // size, VECTOR_BYTES // size, tile.rows * size // VECTOR_BYTES
+    per_vector, vectors = VECTOR_BYTES // size, tile.rows * size // VECTOR_BYTES
     own_vectors, pitch = vectors * tile.columns // TRANSPOSE_THREADS, (vectors + 1) * VECTOR_BYTES
     buffer, thread = shared.take(tile.columns * pitch), cute.arch.thread_idx()[0]
     height, width = (Int32(cute.math.min(length, Int64(2 * tile.rows))) for length in (tile.height, tile.width))
@@ -127,7 +127,7 @@ def transpose_unaligned(tile: Tile, size: int, shared: SharedMemory) -> None:
             with when((top + index >= first_row) & (top + index < height)):
                 loaded[index] = load_element(source + index * tile.source_stride, size)
     bits, shift = [*elements(loaded.load()), 0], head(column)
-    words = [join(bits[first : first + per_word], size) for first in range(0, len(bits), per_word)]
+    words = joined(bits, size)
     for jump in (2, 1):
         words = [
             select((shift & (4 * jump)) != 0, later, word) for word, later in zip(words, words[jump:], strict=False)

@@ -5,12 +5,13 @@ by a run of rows, and transposes it in registers. In shared memory the tile is m
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from cutlass import Int32, Int64
+from cutlass import Int32, Int64, cute
 
 from ..spec import Operand
 from ..tiling import ceil_div, tile_pitch
-from .convert import element_bits, join, transpose_words, unpack
+from .convert import element_bits, joined, transpose_words, unpack
 from .dsl import (
     Value,
     both,
@@ -30,11 +31,17 @@ from .geometry import Piece, Row, split_index
 from .movers import Context, Mover, Pending
 
 SECTOR = 32  # bytes that the L2 cache fetches at a time
-Patch = list[list[Value]]  # the words of each of its lines
+Lines = list[list[Value]]  # the words of each
 RowAt = Callable[[Value], Row]
 
 
-def transposed(lines: Patch, itemsize: int) -> Patch:
+class Patch(NamedTuple):
+    exists: Value
+    columns: list[tuple[Value, Value]]  # whether each is inside the row, and its global address
+    rows: list[Value]  # addresses in the tile
+
+
+def transposed(lines: Lines, itemsize: int) -> Lines:
     per_word = 4 // itemsize
     squares = [
         [
@@ -70,53 +77,60 @@ class TransposedMover(Mover):
         with when(piece.holds(k)):
             store_words(self.chunk_address(row, piece, k), words)
 
-    def patches(self, row_at: RowAt) -> Iterator[tuple[list[tuple[Value, Value]], list[Value]]]:
-        """Loops over this thread's patches. Gives each column's guard and global address, and each row's shared one."""
+    def patches(self, row_at: RowAt, at_once: int) -> Iterator[list[Patch]]:
+        """Loops over this thread's patches, a few at a time."""
         size, chunks = self.tiling.chunk, ceil_div(self.width, self.tiling.chunk)
         first_chunk, run = split_index(self.context.place.thread, self.runs_per_tile)
-        row = row_at(run * self.run)
-        with when(row.valid), loop(first_chunk, chunks, self.tiling.threads // self.runs_per_tile) as chunk:
+        row, stride = row_at(run * self.run), self.tiling.threads // self.runs_per_tile
+
+        def patch(chunk: Value, exists: Value) -> Patch:
             outside, inside = self.address(row, Int64(chunk * size)), self.tile + chunk * (4 * self.chunk_words)
-            columns = [
-                (index < (self.width % size or size) or chunk < chunks - 1, outside + index * self.step)
-                for index in range(size)
+            guards = [both(exists, index < (self.width % size or size) or chunk < chunks - 1) for index in range(size)]
+            rows = [inside + (within * self.runs_per_tile + run) * self.pitch for within in range(self.run)]
+            return Patch(exists, [(guard, outside + index * self.step) for index, guard in enumerate(guards)], rows)
+
+        at_once = min(at_once, ceil_div(chunks, stride))
+        with when(row.valid), loop(first_chunk, chunks, stride * at_once) as chunk:
+            others = [chunk + turn * stride for turn in range(1, at_once)]
+            yield [
+                patch(chunk, True),
+                *(patch(other, chunks % (stride * at_once) == 0 or other < chunks) for other in others),
             ]
-            yield columns, [inside + (within * self.runs_per_tile + run) * self.pitch for within in range(self.run)]
+
+    def load_column(self, guard: Value, address: Value) -> cute.Tensor:
+        words = self.run * self.itemsize // 4
+        column = registers(max(1, words), Int32)
+        with when(guard):
+            column.store(
+                vector_of(load_words(address, words) if words else [load_element(address, self.itemsize)], Int32)
+            )
+        return column
 
     def fill(self, row_at: RowAt) -> None:
-        words, per_word = self.run * self.itemsize // 4, 4 // self.itemsize
-        for columns, rows in self.patches(row_at):
-            loaded = [registers(max(1, words), Int32) for _ in columns]
-            for line, (guard, address) in zip(loaded, columns, strict=True):
-                with when(guard):
-                    line.store(
-                        vector_of(
-                            load_words(address, words) if words else [load_element(address, self.itemsize)], Int32
-                        )
-                    )
-            lines = [elements(line.load()) for line in loaded]
-            if words:
-                patch = transposed(lines, self.itemsize)
-            else:
-                patch = [
-                    [
-                        join([line[0] for line in lines[first : first + per_word]], self.itemsize)
-                        for first in range(0, len(lines), per_word)
-                    ]
-                ]
-            for address, line in zip(rows, patch, strict=True):
-                store_words(address, line)
+        for patches in self.patches(row_at, self.tiling.patches):
+            loaded = [[self.load_column(*column) for column in patch.columns] for patch in patches]
+            for patch, columns in zip(patches, loaded, strict=True):
+                lines = [elements(column.load()) for column in columns]
+                whole_words = self.run * self.itemsize >= 4
+                rows = (
+                    transposed(lines, self.itemsize)
+                    if whole_words
+                    else [joined([bits for (bits,) in lines], self.itemsize)]
+                )
+                with when(patch.exists):
+                    for address, words in zip(patch.rows, rows, strict=True):
+                        store_words(address, words)
 
     def drain(self, row_at: RowAt) -> None:
-        for columns, rows in self.patches(row_at):
-            patch = [load_words(address, self.chunk_words) for address in rows]
-            lines = transposed(patch, self.itemsize) if self.run * self.itemsize >= 4 else None
-            for index, (guard, address) in enumerate(columns):
+        for (patch,) in self.patches(row_at, 1):
+            rows = [load_words(address, self.chunk_words) for address in patch.rows]
+            columns = transposed(rows, self.itemsize) if self.run * self.itemsize >= 4 else None
+            for index, (guard, address) in enumerate(patch.columns):
                 with when(guard):
-                    if lines:
-                        store_words(address, lines[index])
+                    if columns:
+                        store_words(address, columns[index])
                     else:
-                        store_element(address, self.itemsize, element_bits(patch[0], index, self.itemsize))
+                        store_element(address, self.itemsize, element_bits(rows[0], index, self.itemsize))
 
     def prefetch_tile(self, tile: Value) -> None:
         """Neighbouring tiles of a dense batch cover whole images, so each asks for its share in memory order."""

@@ -1,0 +1,27 @@
+"""The rules that pick a tiling: a pure function of the spec and the target.
+
+The figures in this package are times over a copy's on an H200, in bf16, from scripts/sweep.py.
+"""
+
+from ..spec import Access, NormSpec, Target
+from ..tiling import Tiling, shared_memory_bound
+from .backward import backward_tilings
+from .forward import FEW_ELEMENTS, forward_tilings
+from .transposed import transposed_tilings
+
+
+def has_few_rows(rows: int, width: int) -> bool:
+    return rows * width <= FEW_ELEMENTS
+
+
+def row_count_samples(width: int) -> list[int]:
+    """A row count for each tiling that rows of this width can get."""
+    return [max(1, min(2, FEW_ELEMENTS // width)), FEW_ELEMENTS // width + 2]
+
+
+def tiling_for(spec: NormSpec, target: Target, few_rows: bool) -> Tiling | None:
+    """The best that fits in shared memory, or None if the operands' accesses need more than the target has."""
+    tilings = forward_tilings(spec, target, few_rows) if spec.kernel == "forward" else backward_tilings(spec, target)
+    if any(operand.access is Access.TRANSPOSED for operand in spec.operands):
+        tilings = transposed_tilings(spec, next(tilings))
+    return next((each for each in tilings if shared_memory_bound(spec, each) <= target.shared_memory), None)
