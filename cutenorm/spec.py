@@ -85,6 +85,8 @@ class NormSpec:
             integers += [f"{operand.name}_stride{axis}" for axis in range(operand.axes)]
             if operand.access in (Access.STRIDED, Access.TRANSPOSED):
                 integers.append(f"{operand.name}_step")
+            if operand.access is Access.SHIFTED and not operand.written:
+                integers.append(f"{operand.name}_span")
         floats = ["eps", "weight_offset", "scale_number"]
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]
 

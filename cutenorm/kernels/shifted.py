@@ -65,22 +65,29 @@ class ShiftedMover(StagedMover):
     def start(self, row: Row, piece: Piece, stage: Value) -> None:
         slot, covered = self.ring.slot(row, stage), piece.size * self.itemsize + VECTOR_BYTES
         shift = Int32(self.address(row, piece.first) & (VECTOR_BYTES - 1))
-        source = self.address(row, piece.first) - Int64(shift)
-        before_tensor = source < self.context.arguments[self.operand.name]
-        ordinary = both(row.valid, (piece.first <= piece.width - covered // self.itemsize) & (before_tensor == 0))
+        source, lowest = self.address(row, piece.first) - Int64(shift), self.context.arguments[self.operand.name]
+        ordinary = both(row.valid, (piece.first <= piece.width - covered // self.itemsize) & (source >= lowest))
         with when(ordinary):
             for first, offset in self.vector_offsets(piece, covered):
                 vector = source + Int64(piece.lane * VECTOR_BYTES) + first
                 copy_words(async_atom(4), memory(vector, Int32, 4), memory(slot + offset, Int32, 4))
-        with when(ordinary == 0):  # cp.async can stop at the row's end, and fills in zeros from there
-            end, by_element = shift + self.bytes_inside(row, piece), both(row.valid, before_tensor & (piece.lane == 0))
-            for first, offset in self.vector_offsets(piece, covered):
-                size = cute.math.max(cute.math.min(end - offset, Int32(VECTOR_BYTES)), Int32(0))
-                with when(first > 0 or by_element == 0):
-                    arguments = [slot + offset, source + Int64(offset), size]
-                    ptx("cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};", read_only_args=arguments)
-            with when(by_element), loop(shift, Int32(VECTOR_BYTES), self.itemsize) as offset:
-                store_element(slot + offset, self.itemsize, load_element(source + Int64(offset), self.itemsize))
+        with when(ordinary == 0):
+            end = shift + self.bytes_inside(row, piece)
+            for _, offset in self.vector_offsets(piece, covered):
+                self.start_edge(slot + offset, source + Int64(offset), shift - offset, end - offset)
+
+    def start_edge(self, target: Value, source: Value, first: Value, end: Value) -> None:
+        """A vector of which only bytes `first` to `end` belong to the piece. The bytes after them become zeros."""
+        lowest = self.context.arguments[self.operand.name]
+        highest = lowest + self.context.arguments[f"{self.operand.name}_span"] - VECTOR_BYTES
+        size = cute.math.min(end, Int32(VECTOR_BYTES))
+        inside_tensor = (size > 0) & (source >= lowest) & (source <= highest)
+        with when(inside_tensor):
+            ptx("cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};", read_only_args=[target, source, size])
+        with when(inside_tensor == 0):
+            store_words(target, [0] * 4)
+            with loop(cute.math.max(first, Int32(0)), size, self.itemsize) as offset:
+                store_element(target + offset, self.itemsize, load_element(source + Int64(offset), self.itemsize))
 
     def fetch_staged(self, row: Row, piece: Piece, k: int, stage: Value) -> dict[int, Pending]:
         """All of the row's chunks at once, so that they share one branch."""

@@ -17,6 +17,12 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def byte_span(tensor: Tensor) -> int:
+    """From a tensor's first byte to just past its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
 @dataclass(frozen=True)
 class View:
     """A tensor as rows. Strides are in bytes, and 0 along the axes over which it is broadcast."""
@@ -28,6 +34,7 @@ class View:
     misalignment: int = 0
     written: bool = False
     access: Access | None = None  # set where it does not follow from the strides
+    span: int = 0
 
     @staticmethod
     def of(name: str, tensor: Tensor, rank: int, written: bool = False, access: Access | None = None) -> "View":
@@ -37,7 +44,9 @@ class View:
         ]
         *leading, step = [0] * (rank - tensor.dim()) + strides
         misalignment = tensor.data_ptr() % VECTOR_BYTES
-        return View(name, dtype_name(tensor.dtype), tuple(leading), step, misalignment, written, access)
+        return View(
+            name, dtype_name(tensor.dtype), tuple(leading), step, misalignment, written, access, byte_span(tensor)
+        )
 
     def is_aligned(self, size: int, *strides: int) -> bool:
         return all(offset % size == 0 for offset in (self.misalignment, *strides))
@@ -126,5 +135,5 @@ class Layout:
             values |= {f"size{axis}": size, f"magic{axis}": magic - 2**64, f"shift{axis}": shift}
         for view in self.views:
             values |= {f"{view.name}_stride{axis}": stride for axis, stride in enumerate(view.strides)}
-            values |= {f"{view.name}_step": view.step}
+            values |= {f"{view.name}_step": view.step, f"{view.name}_span": view.span}
         return values

@@ -2,11 +2,7 @@
 
 from torch import Tensor
 
-
-def byte_span(tensor: Tensor) -> int:
-    """From a tensor's first byte to just past its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+from .layout import byte_span
 
 
 def byte_axes(tensor: Tensor) -> list[tuple[int, int]]:
