@@ -26,12 +26,10 @@ SMALLEST_BLOCK_PEAK = 1e-4
 
 def _rmsnorm(input: Tensor, weight: Tensor, eps: float, offset: float, out: Tensor | None, pdl: bool | None) -> Tensor:
     if out is None:
-        options = (
-            Options(False, eps, offset) if pdl is not False else Options(False, eps, offset, dependent_launch=False)
-        )
+        options = Options(False, eps, offset, dependent_launch=pdl)
         return calls.norm((input, None, weight, None, None, None), options)[0]
     x = None if out is input else input
-    calls.norm_into(x, out, None, weight, None, None, None, None, False, eps, offset, None, 1.0, pdl is not False)
+    calls.norm_into(x, out, None, weight, None, None, None, None, False, eps, offset, None, 1.0, pdl)
     return out
 
 
@@ -47,9 +45,7 @@ def _quantise(
     pdl: bool | None,
 ) -> None:
     tensor, scaling, number = (scale, "tensor", 1.0) if isinstance(scale, Tensor) else (None, "number", scale)
-    calls.norm_into(
-        input, out, residual, weight, bias, tensor, None, None, center, eps, 0.0, scaling, number, pdl is not False
-    )
+    calls.norm_into(input, out, residual, weight, bias, tensor, None, None, center, eps, 0.0, scaling, number, pdl)
 
 
 def _required(**tensors: Tensor | None) -> Tensor:
@@ -84,16 +80,16 @@ def fused_add_rmsnorm(
     input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """residual += input; input = residual / rms(residual) * weight."""
-    residual, pdl = _required(residual=residual), enable_pdl is not False
-    calls.norm_into(None, input, residual, weight, None, None, None, None, False, eps, 0.0, None, 1.0, pdl)
+    residual = _required(residual=residual)
+    calls.norm_into(None, input, residual, weight, None, None, None, None, False, eps, 0.0, None, 1.0, enable_pdl)
 
 
 def gemma_fused_add_rmsnorm(
     input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """residual += input; input = residual / rms(residual) * (weight + 1)."""
-    residual, pdl = _required(residual=residual), enable_pdl is not False
-    calls.norm_into(None, input, residual, weight, None, None, None, None, False, eps, 1.0, None, 1.0, pdl)
+    residual = _required(residual=residual)
+    calls.norm_into(None, input, residual, weight, None, None, None, None, False, eps, 1.0, None, 1.0, enable_pdl)
 
 
 def layernorm(
@@ -166,7 +162,7 @@ def fused_add_rmsnorm_fp8_block_quant(
     expected = (input.shape[1] // QUANT_BLOCK, (input.shape[0] + 3) // 4 * 4)
     if block_scale.shape != expected:
         raise ValueError(f"block_scale must have shape {expected}, not {tuple(block_scale.shape)}")
-    residual, normed_out, pdl = _required(residual=residual), _required(normed_out=normed_out), enable_pdl is not False
+    residual, normed_out = _required(residual=residual), _required(normed_out=normed_out)
     calls.norm_into(
         input,
         out,
@@ -181,5 +177,5 @@ def fused_add_rmsnorm_fp8_block_quant(
         0.0,
         "block",
         SMALLEST_BLOCK_PEAK,
-        pdl,
+        enable_pdl,
     )

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cutenorm
+from cutenorm.runtime import driver
 
 from .helpers import check, inputs, python, randn, run
 
@@ -43,6 +44,21 @@ def test_a_gemm_writes_an_input_just_before_the_norm(rows, written):
         captured = results(lambda: None)
     graph.replay()
     assert torch.equal(captured, wanted)
+
+
+def test_small_norms_in_a_graph_use_dependent_launch_only_behind_one_another(monkeypatch):
+    if torch.cuda.get_device_capability()[0] < 9:
+        pytest.skip("needs dependent launch")
+    x, weight = inputs(3, 72, "cuda").values()
+    attributes, real = [], driver.launch_kernel
+    monkeypatch.setattr(
+        driver, "launch_kernel", lambda config, *rest: attributes.append(config.numAttrs) or real(config, *rest)
+    )
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        cutenorm.rmsnorm(cutenorm.rmsnorm(x + 1, weight), weight)
+        cutenorm.rmsnorm(x + 1, weight)
+        cutenorm.flashinfer.rmsnorm(x + 1, weight, enable_pdl=True)
+    assert attributes == [0, 1, 0, 1]
 
 
 def test_a_side_stream():

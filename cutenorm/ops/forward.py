@@ -109,11 +109,14 @@ def schedule(options: Options, given: Tensors, made: Tensors, device: Device) ->
     )
     numbers = {"eps": options.eps, "weight_offset": options.weight_offset, "scale_number": options.scale_number}
     read = {name: given[name] for name in (*READ, "scale") if name in given}
-    (launch,) = forward_schedule(
+    planned = forward_schedule(
         read, {operand: tensors[name] for operand, name in names.items()}, formula, numbers, device
-    ).launches
-    launch = replace(launch, tensors=[names.get(operand, operand) for operand in launch.tensors])
-    return Schedule([launch], dependent_launch=options.dependent_launch)
+    )
+    launches = [
+        replace(launch, tensors=[names.get(name, name) for name in launch.tensors]) for launch in planned.launches
+    ]
+    dependent = planned.dependent_launch if options.dependent_launch is None else options.dependent_launch
+    return Schedule(launches, dependent_launch=dependent)
 
 
 FORWARD = Operation(

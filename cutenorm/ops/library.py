@@ -38,7 +38,7 @@ BACKWARD_SIGNATURE = (
 INTO_SIGNATURE = (
     "(Tensor? x, Tensor(a!) out, Tensor(b!)? residual, Tensor weight, Tensor? bias, Tensor? scale, "
     "Tensor(c!)? normed_out, Tensor(d!)? block_scale, int center, float eps, float weight_offset, str? scaling, "
-    "float scale_number, bool dependent_launch) -> ()"
+    "float scale_number, bool? dependent_launch) -> ()"
 )
 Runner = Callable[[Operation, Any, Sequence[Any]], Sequence[Any]]
 

@@ -25,12 +25,12 @@ class Options(NamedTuple):
     scaling: str | None = None  # where out_dtype is an 8-bit one: "number", "tensor", "token" or "block"
     scale_number: float = 1.0  # the static scale, or the smallest peak from which a dynamic one is made
     round_sum: bool = True
-    dependent_launch: bool = True
+    dependent_launch: bool | None = None  # None leaves it to the plan
 
     @staticmethod
     def from_op(arguments: Sequence[Any]) -> "Options":
         """The dispatcher hands over a list where a tuple went in, and a list cannot be hashed."""
-        return Options._make([*(tuple(value) if isinstance(value, list) else value for value in arguments), True, True])
+        return Options._make([*(tuple(value) if isinstance(value, list) else value for value in arguments), True, None])
 
 
 OP_OPTIONS = Options._fields.index("round_sum")

@@ -30,6 +30,14 @@ def ensure_context(device_index: int) -> None:
         checked(cuda.cuCtxSetCurrent(checked(cuda.cuDevicePrimaryCtxRetain(device), "making a context")), "setting it")
 
 
+def capture_tail(stream: int) -> tuple[int, ...] | None:
+    """If the stream is being captured: the capture, and the nodes that its next launch will follow."""
+    result = cuda.cuStreamGetCaptureInfo(stream)
+    if checked(result, "asking about a stream") != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+        return None
+    return int(result[2]), *map(int, result[4] or ())
+
+
 def driver_version() -> str:
     version = checked(cuda.cuDriverGetVersion(), "reading its version")
     return f"{version // 1000}.{version % 1000 // 10}"
@@ -103,3 +111,21 @@ class Launcher:
         result = launch_kernel(self.config, self.function, self.table_address, 0)
         if result[0] != SUCCESS:
             checked(result, "launching a kernel")
+
+
+class SelectiveLauncher:
+    """In a CUDA graph, uses dependent launch only behind another such launch, which is known to signal early.
+
+    There it saves a small norm 0.3 to 0.7 us on an H200. Behind a cuBLAS GEMM it costs 0.2 us.
+    """
+
+    last_tail: tuple[int, ...] | None = None  # threads may race on it: that picks a slower launch, never a wrong one
+
+    def __init__(self, dependent: Launcher, ordinary: Launcher) -> None:
+        self.dependent, self.ordinary = dependent, ordinary
+
+    def launch(self, addresses: Sequence[int], stream: int) -> None:
+        tail = capture_tail(stream) if stream else None  # the default stream cannot be captured
+        (self.dependent if tail in (None, SelectiveLauncher.last_tail) else self.ordinary).launch(addresses, stream)
+        if tail:
+            SelectiveLauncher.last_tail = capture_tail(stream)

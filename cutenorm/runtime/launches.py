@@ -39,7 +39,7 @@ class Launch:
 class Schedule:
     launches: Sequence[Launch]
     workspaces: Mapping[str, int] = field(default_factory=dict)  # fp32 elements, by name
-    dependent_launch: bool = True
+    dependent_launch: bool | None = True  # None: where it pays
 
 
 def norm_variant(base: NormSpec, layout: Layout, device: Device) -> tuple[Variant, Tiling, Layout]:
@@ -94,7 +94,8 @@ def forward_schedule(
     layout = Layout.merged(x.shape[:-1], views_of(read, written, formula.scaling))
     variant, tiling, layout = norm_variant(base, layout, device)
     grid = (ceil_div(layout.rows, tiling.tile_rows) * tiling.cluster, 1)
-    return Schedule([Launch(variant, grid, [view.name for view in layout.views], {**layout.values(), **numbers})])
+    launch = Launch(variant, grid, [view.name for view in layout.views], {**layout.values(), **numbers})
+    return Schedule([launch], dependent_launch=None if tuning.has_few_rows(layout.rows, base.width) else True)
 
 
 def partials_view(name: str, gradient: Tensor, shape: Sequence[int], segments: Sequence[int]) -> View:

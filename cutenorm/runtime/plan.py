@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from ..spec import Target
 from .device import Device, Recorder, card
-from .driver import Launcher, ensure_context
-from .launches import Schedule
+from .driver import Launcher, SelectiveLauncher, ensure_context
+from .launches import Launch, Schedule
 from .overlap import OverlapGuard, check_distinct_elements
 
 Tensors = Mapping[str, Tensor]
@@ -56,6 +57,15 @@ class Operation:
         return found
 
 
+def launcher_for(launch: Launch, dependent: bool | None, device: int) -> Launcher | SelectiveLauncher:
+    parameters, kernel = launch.variant.spec.parameters(), card(device).kernels[launch.variant]
+    values = [launch.values[name] for name, _ in parameters[len(launch.tensors) :]]
+    launcher = partial(Launcher, kernel, launch.grid, parameters=parameters, values=values)
+    if dependent is False or not launch.variant.target.dependent_launch:
+        return launcher(False)
+    return launcher(True) if dependent else SelectiveLauncher(launcher(True), launcher(False))
+
+
 class Plan:
     def __init__(self, operation: Operation, given: Tensors, made: Tensors, schedule: Schedule, device: int) -> None:
         self.device, self.guards = device, operation.guards(given)
@@ -65,13 +75,13 @@ class Plan:
         names = [*made, *schedule.workspaces, None, *operation.inputs]
         results = [names.index(name if name in made else None) for name in operation.outputs]
         self.results = itemgetter(*results) if len(results) > 1 else lambda tensors: (tensors[results[0]],)
-        self.launches = []
-        for launch in schedule.launches:
-            parameters, variant = launch.variant.spec.parameters(), launch.variant
-            values = [launch.values[name] for name, _ in parameters[len(launch.tensors) :]]
-            dependent = schedule.dependent_launch and variant.target.dependent_launch
-            launcher = Launcher(card(device).kernels[variant], launch.grid, dependent, parameters, values)
-            self.launches.append((launcher.launch, itemgetter(*map(names.index, launch.tensors))))
+        self.launches = [
+            (
+                launcher_for(launch, schedule.dependent_launch, device).launch,
+                itemgetter(*map(names.index, launch.tensors)),
+            )
+            for launch in schedule.launches
+        ]
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if current_device() != self.device:
