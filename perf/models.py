@@ -18,7 +18,7 @@ from cutenorm.timing import device_time
 from . import results
 from .latency import host_times
 
-LAYERS, DECODE_BATCH, PROMPT, TRAIN_SHAPE = 4, 16, 128, (8, 512)
+LAYERS, DECODE_BATCH, PROMPT, TRAIN_SHAPE = 2, 16, 128, (8, 512)
 NORMS = ("original", "patched", "Liger")
 Step = Callable[[], Any]
 
@@ -89,20 +89,21 @@ def training_step(name: str, model: Any, run: Any) -> Step:
     return step
 
 
-def measure(all_compiled: Any, gpu: Any, name: str, kind: str, norm: str) -> dict[str, float]:
+def measure(all_compiled: Any, gpu: Any, mode: str, name: str, kind: str, norm: str) -> dict[str, float]:
     try:
         model = build(name)
         {"original": id, "patched": cutenorm.patch, "Liger": use_liger}[norm](model)  # type: ignore[operator]
         make = decode_step if kind == "decode" else training_step
-        steps = {"eager": make(name, model, model), "compiled": make(name, model, torch.compile(model, dynamic=False))}
-        for step in [*steps.values()] * 2:
-            step()
+        step = make(name, model, model if mode == "eager" else torch.compile(model, dynamic=False))
+        step()
         torch.cuda.synchronize()
     finally:
         all_compiled.wait()
     with gpu:
-        times = host_times(steps, 5 if kind == "decode" else 1)
-        return times | ({"eager, in a CUDA graph": device_time([steps["eager"]])} if kind == "decode" else {})
+        times = host_times({mode: step}, 3 if kind == "decode" else 1)
+        return times | (
+            {f"{mode}, in a CUDA graph": device_time([step])} if (kind, mode) == ("decode", "eager") else {}
+        )
 
 
 def models_table(measured: dict[str, dict[str, float]]) -> str:
@@ -126,17 +127,16 @@ def main() -> None:
     measured: dict[str, dict[str, float]] = {}
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
         work = partial(measure, manager.Barrier(len(jobs)), manager.Lock())
-        for (name, kind, norm), future in [(job, pool.submit(work, *job)) for job in jobs]:
-            if future.exception():
-                print(f"{name} {kind} with the {norm} norm failed: {future.exception()!r:.500}")
-                continue
-            for mode, time in future.result().items():
-                measured.setdefault(f"{name} {kind}, {mode}", {})[norm] = time
-    print(
-        models_table(measured),
-        "\nSaved",
-        results.save("models", {"transformers": transformers.__version__, "us": measured}, output),
-    )
+        for mode in ("eager", "compiled"):
+            for (name, kind, norm), future in [(job, pool.submit(work, mode, *job)) for job in jobs]:
+                if future.exception():
+                    print(f"{name} {kind}, {mode}, with the {norm} norm failed: {future.exception()!r:.500}")
+                    continue
+                for how, time in future.result().items():
+                    measured.setdefault(f"{name} {kind}, {how}", {})[norm] = time
+            measured = dict(sorted(measured.items()))
+            path = results.save("models", {"transformers": transformers.__version__, "us": measured}, output)
+    print(models_table(measured), "\nSaved", path)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from .cases import ALL, FP8_SCALE, Case
 from .contenders import CONTENDERS, OURS, Forward, prepared
 from .report import tables
 
+COLOURS = re.compile(r"\x1b\[\d+m")
 # Peers round in other places, so they are only held to computing the same function: this much relative error.
 PEER_ERROR = {"fp8": 0.07, "other": 0.03}
 
@@ -64,9 +65,8 @@ def attempt(name: str, failures: dict[str, str], step: Any) -> Any:
         if name == OURS:
             raise
         if not isinstance(error, ModuleNotFoundError):
-            failures[name] = (
-                f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"[:160]
-            )
+            first_line = COLOURS.sub("", str(error)).strip().partition("\n")[0]
+            failures[name] = f"{type(error).__name__}: {first_line}"[:160]
         return None
 
 
