@@ -77,7 +77,7 @@ class NormSpec:
 
     def parameters(self) -> list[Parameter]:
         """Addresses come first: they are all that changes between two launches of a plan."""
-        integers = [operand.name for operand in self.operands] + ["rows", "starts_early"]
+        integers = [operand.name for operand in self.operands] + ["rows"]
         for axis in range(1, self.axes):
             if axis != self.segment_axes:
                 integers += [f"size{axis}", f"magic{axis}", f"shift{axis}"]

@@ -15,8 +15,8 @@ from .reduce import State, add, merge_moments, pairwise
 
 def forward(block: Block) -> None:
     spec, tile = block.spec, block.place.unit
-    if block.tiling.prefetched_tiles and block.target.dependent_launch:
-        with when((block.arguments["starts_early"] != 0) & (tile < block.tiling.prefetched_tiles)):
+    if block.tiling.prefetched_tiles:
+        with when(tile < block.tiling.prefetched_tiles):
             block.prefetch_rows(tile)
             block.prefetch_parameters(tile)
     follow_previous_kernel(block.target)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -58,12 +59,8 @@ class Operation:
 
 def launcher_for(launch: Launch, dependent: bool | None, device: int) -> Launcher | SelectiveLauncher:
     parameters, kernel = launch.variant.spec.parameters(), card(device).kernels[launch.variant]
-
-    def launcher(starts_early: bool) -> Launcher:
-        named = {**launch.values, "starts_early": starts_early}
-        values = [named[name] for name, _ in parameters[len(launch.tensors) :]]
-        return Launcher(kernel, launch.grid, starts_early, parameters, values)
-
+    values = [launch.values[name] for name, _ in parameters[len(launch.tensors) :]]
+    launcher = partial(Launcher, kernel, launch.grid, parameters=parameters, values=values)
     if dependent is False or not launch.variant.target.dependent_launch:
         return launcher(False)
     return launcher(True) if dependent else SelectiveLauncher(launcher(True), launcher(False))

@@ -45,8 +45,8 @@ def for_many_rows(spec: NormSpec, tiling: Tiling) -> Tiling:
         return replace(tiling, blocks_per_sm=max(1, (1152 if tiling.chunks < 4 else 768) // tiling.threads))
     if tiling.chunks > 6:  # staging frees the registers for a second block on each SM: 1.39 -> 1.06 at width 262144
         return replace(tiling, stages=1, early_parameters=early, blocks_per_sm=2)
-    if not spec.formula.center:  # staging takes FP8 output, and an add at 1024 x 4096, from 1.01 to 0.98
-        return replace(tiling, stages=int(spec.has("q") or spec.has("residual")), early_parameters=early)
+    if not spec.formula.center:  # FP8 output: 1.01 from registers, 0.98 staged
+        return replace(tiling, stages=int(spec.has("q")), early_parameters=early)
     if tiling.chunks == 1 or any(map(spec.has, ("residual", "gate", "q"))):
         return tiling
     # Two rows share each load of the weight and bias: 1.04 -> 1.00 at 16384 x 4096, and 1.24 -> 1.01 at 1024 rows.
