@@ -1,13 +1,14 @@
 """The public functions. docs/api.md describes their arguments, and docs/numerics.md what they promise."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .ops import calls
-from .ops.checks import check_choice, check_number, check_tensors
+from .ops.checks import check_broadcasts, check_choice, check_number, check_shape, check_tensors
 from .ops.forward import FORWARD
 from .ops.options import Options
 
@@ -27,11 +28,9 @@ def norm_along(dim: int, tensors: tuple[Any, ...], options: Options) -> Sequence
         raise IndexError(f"dim must be one of x's {x.dim()} axes, not {dim!r}")
     moved = [x.movedim(dim, -1)]
     for name, tensor in (("residual", residual), ("weight", weight), ("bias", bias), ("gate", gate)):
-        if tensor is not None and (tensor.dim() > 1 or name in ("residual", "gate")):
-            if tensor.dim() > x.dim():
-                raise ValueError(
-                    f"{name} has shape {tuple(tensor.shape)}, which does not fit x's shape {tuple(x.shape)}"
-                )
+        if tensor is not None:
+            (check_shape if name in ("residual", "gate") else partial(check_broadcasts, dim=dim))(name, tensor, x)
+        if tensor is not None and tensor.dim() > 1:
             tensor = tensor[(None,) * (x.dim() - tensor.dim())].movedim(dim, -1)
         moved.append(tensor)
     return [output if output is None else output.movedim(-1, dim) for output in calls.norm((*moved, scale), options)]

@@ -12,6 +12,7 @@ BAD_CALLS = {
     r"weight has shape \(7,\).*\(4, 8\)": lambda x, w: cutenorm.rmsnorm(x, w[:7]),
     r"weight has shape \(3, 8\).*\(4, 8\)": lambda x, w: cutenorm.rmsnorm(x, w.expand(3, 8)),
     r"bias has shape \(1, 4, 8\)": lambda x, w: cutenorm.layernorm(x, w, x[None]),
+    r"weight has shape \(8,\).*shape \(4, 8\)": lambda x, w: cutenorm.rmsnorm(x, w, dim=0),
     "weight is on meta": lambda x, w: cutenorm.rmsnorm(x, w.to("meta")),
     "weight must be a tensor": lambda x, w: cutenorm.rmsnorm(x, 1e-6),
     "x must be a tensor, not list": lambda x, w: cutenorm.rmsnorm([1.0]),

@@ -131,6 +131,13 @@ def test_near_misses_are_left_alone(name):
     assert type(model.norm) is Written and torch.equal(torch.get_rng_state(), state)
 
 
+def test_other_kinds_of_module_are_left_alone():
+    others = [nn.BatchNorm2d(8), nn.GroupNorm(1, 8), nn.LazyLinear(4), nn.Softmax(-1), nn.Dropout(), nn.LSTM(4, 4)]
+    report = cutenorm.patch(nn.Sequential(*others, nn.LayerNorm(8, bias=False), nn.LayerNorm((8, 4, 4))))
+    assert [entry.name for entry in report.replaced] == ["6", "7"]
+    assert [entry.module_class for entry in report.skipped] == ["BatchNorm2d", "GroupNorm"]
+
+
 def test_channels_first_per_head_and_dropped_rounding(device):
     channels = Written(
         lambda m, x: m.scale[:, None, None] * unit(x - x.mean(1, keepdim=True), dim=1) + m.shift[:, None, None],

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ..ops.options import Options
 from .fitting import FP32, HALVES, DoesNotRun, cpu_copy, fit, own_tensors
@@ -39,7 +40,7 @@ def configuration(module: nn.Module) -> tuple[Any, ...]:
         for name, value in vars(module).items()
         if name not in MODULE_INTERNALS
     ]
-    shapes = [(name, tuple(tensor.shape)) for name, tensor in own_tensors(module).items()]
+    shapes = [(name, is_lazy(tensor) or tuple(tensor.shape)) for name, tensor in own_tensors(module).items()]
     return type(module), *attributes, *shapes, *map(configuration, module.children())
 
 
@@ -49,7 +50,7 @@ def check_structure(module: nn.Module) -> None:
         raise Mismatch("something else has replaced its forward")
     if any(own_tensors(child) for child in module.modules() if child is not module):
         raise Mismatch("its submodules have parameters")
-    if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
+    if any(is_lazy(tensor) for tensor in tensors):
         raise Mismatch("its parameters are not made yet")
     if len(tensors) > 2 or any(
         not t.is_floating_point() or not 0 < math.prod(t.shape) <= MOST_PARAMETER_ELEMENTS for t in tensors

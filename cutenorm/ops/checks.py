@@ -54,13 +54,15 @@ def check_shape(name: str, tensor: Tensor, x: Tensor) -> None:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but x has shape {tuple(x.shape)}")
 
 
-def check_broadcasts(name: str, parameter: Tensor, x: Tensor) -> None:
-    leading = zip(reversed(parameter.shape[:-1]), reversed(x.shape[:-1]), strict=False)
-    if not (
-        1 <= parameter.dim() <= x.dim()
-        and parameter.shape[-1] == x.shape[-1]
-        and all(a == 1 or a == b for a, b in leading)
-    ):
+def check_broadcasts(name: str, parameter: Tensor, x: Tensor, dim: int = -1) -> None:
+    """A parameter of one axis lies along `dim`, and one with more lines up with x."""
+    if parameter.dim() == 1:
+        fits = parameter.shape[0] == x.shape[dim]
+    else:
+        padded = (1,) * (x.dim() - parameter.dim()) + tuple(parameter.shape)
+        broadcasts = all(own == 1 or own == size for own, size in zip(padded, x.shape, strict=False))
+        fits = 1 < parameter.dim() <= x.dim() and padded[dim] == x.shape[dim] and broadcasts
+    if not fits:
         raise ValueError(
             f"{name} has shape {tuple(parameter.shape)}, which does not fit x's shape {tuple(x.shape)}: "
             "the normalised axis must match, and the others must broadcast to x's"
