@@ -18,6 +18,7 @@ BAD_CALLS = {
     "x must be a tensor, not list": lambda x, w: cutenorm.rmsnorm([1.0]),
     "x must be a tensor, not None": lambda x, w: cutenorm.rmsnorm(None),
     "x must be a dense tensor": lambda x, w: cutenorm.rmsnorm(x.to_sparse()),
+    "x is a lazily negated view": lambda x, w: cutenorm.rmsnorm(torch.complex(x.float(), x.float()).conj().imag),
     "x's dtype": lambda x, w: cutenorm.rmsnorm(x.int(), w),
     "x must have at least one axis": lambda x, w: cutenorm.rmsnorm(x[0, 0]),
     "x has rows of 2147483648": lambda x, w: cutenorm.rmsnorm(x[0, :1].expand(2**31)),

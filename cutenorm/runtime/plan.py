@@ -126,6 +126,7 @@ def execute(operation: Operation, options: Hashable, inputs: Sequence[Any]) -> S
                 parts.append(None)
             else:
                 parts += (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() & 15)
+                parts.append(tensor.is_neg())
     except RuntimeError as error:
         name = next(name for name, given in zip(operation.inputs, inputs, strict=False) if given is tensor)
         raise TypeError(f"{name} must be a dense tensor with its own memory, not a sparse or nested one") from error
@@ -140,6 +141,9 @@ def execute_unplanned(operation: Operation, options: Hashable, inputs: Sequence[
         raise TypeError(f"{operation.inputs[0]} must be a tensor, not None")
     if first.device.type not in ("cuda", "cpu", "meta"):
         raise ValueError(f"{operation.inputs[0]} is on {first.device}; cutenorm runs on CUDA and CPU tensors")
+    for name, tensor in given.items():
+        if tensor.is_neg():  # its memory holds the opposite of its values
+            raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
     made = operation.allocate(options, given)
     if first.numel() == 0:
         for tensor in filter(Tensor.numel, made.values()):
