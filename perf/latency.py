@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from cutenorm.tables import table
 from cutenorm.timing import device_time
 
 from . import results
 from .cases import EPS, Case
 from .contenders import CONTENDERS, OURS, Forward
+from .report import times_table
 
 FIRST_CALL = """
 import sys, time, torch, cutenorm
@@ -100,14 +100,7 @@ def first_call() -> dict[str, float]:
 
 
 def latency_table(measured: dict[str, dict[str, float]]) -> str:
-    names = list(dict.fromkeys(name for times in measured.values() for name in times))
-    return table(
-        ["Microseconds", *names],
-        (
-            [title, *(f"{times[name]:.2f}" if name in times else "" for name in names)]
-            for title, times in measured.items()
-        ),
-    )
+    return times_table("Microseconds", measured, "{:.2f}".format)
 
 
 def main() -> None:

@@ -12,11 +12,11 @@ import torch
 import transformers
 
 import cutenorm
-from cutenorm.tables import table
 from cutenorm.timing import device_time
 
 from . import results
 from .latency import host_times
+from .report import times_table
 
 LAYERS, DECODE_BATCH, PROMPT, TRAIN_SHAPE = 2, 16, 128, (8, 512)
 NORMS = ("original", "patched", "Liger")
@@ -107,13 +107,7 @@ def measure(all_compiled: Any, gpu: Any, mode: str, name: str, kind: str, norm: 
 
 
 def models_table(measured: dict[str, dict[str, float]]) -> str:
-    return table(
-        ["Milliseconds a step", *NORMS],
-        (
-            [title, *(f"{times[norm] / 1000:.3f}" if norm in times else "" for norm in NORMS)]
-            for title, times in measured.items()
-        ),
-    )
+    return times_table("Milliseconds a step", measured, lambda time: f"{time / 1000:.3f}")
 
 
 def main() -> None:

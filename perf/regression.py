@@ -6,9 +6,7 @@ recorded it also times every case again.
 
 import argparse
 import json
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -16,10 +14,12 @@ from typing import Any
 
 import torch
 
+from cutenorm.commands.parallel import on_all_cores
 from cutenorm.runtime.cubin import source_hash
 from cutenorm.runtime.resources import HEADERS, resources
 from cutenorm.spec import Target
 from cutenorm.tables import table
+from cutenorm.tiling import ceil_div
 
 from . import results
 from .cases import ALL
@@ -36,9 +36,7 @@ Usage = dict[str, Any]
 def kernel_usage() -> dict[str, Usage]:
     """For each case, the kernel that takes its time, compiled for sm_90."""
     variants = {str(case): variants_of(case, Target.named("sm_90"))[case.backward] for case in ALL}
-    distinct = list(dict.fromkeys(variants.values()))
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        used = dict(zip(distinct, pool.map(resources, distinct), strict=True))
+    used = on_all_cores(resources, list(dict.fromkeys(variants.values())))
     return {name: asdict(used[variant]) for name, variant in variants.items()}
 
 
@@ -46,7 +44,8 @@ def usage_regressions(now: Usage, before: Usage | None) -> list[str]:
     if before is None:
         return ["not in the baseline"]
     worse = {
-        "more registers": -(-now["registers"] // REGISTER_GRANULE) > -(-before["registers"] // REGISTER_GRANULE),
+        "more registers": ceil_div(now["registers"], REGISTER_GRANULE)
+        > ceil_div(before["registers"], REGISTER_GRANULE),
         "more spills": now["spill_bytes"] > before["spill_bytes"],
         "more shared memory": now["shared_bytes"] > before["shared_bytes"],
         "narrower loads": max(now["load_bits"]) < max(before["load_bits"])

@@ -1,6 +1,6 @@
-"""A race's results as tables."""
+"""Results as tables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 from typing import Any
 
@@ -54,3 +54,11 @@ def summary_table(rows: Sequence[Row]) -> str:
 
 def tables(rows: Sequence[Row]) -> list[str]:
     return [case_table(rows), summary_table(rows)]
+
+
+def times_table(heading: str, measured: dict[str, dict[str, float]], cell: Callable[[float], str]) -> str:
+    names = list(dict.fromkeys(name for times in measured.values() for name in times))
+    lines = [
+        [title, *(cell(times[name]) if name in times else "" for name in names)] for title, times in measured.items()
+    ]
+    return table([heading, *names], lines)

@@ -1,9 +1,7 @@
 """Small calls that between them take every path through the kernels. sanitize.sh runs them, and CI compiles them."""
 
 import argparse
-import multiprocessing
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor
 
 import cutenorm
+from cutenorm.commands.parallel import on_all_cores
 from cutenorm.runtime import sources
 from cutenorm.runtime.plan import recording
 from cutenorm.spec import Target
@@ -83,8 +82,7 @@ def main() -> None:
     only_compile = parser.parse_args().compile
     require_gpu()
     if only_compile:
-        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-            print(len(list(pool.map(sources.compiled, variants_for(current_target())))), "kernels")
+        print(len(on_all_cores(sources.compiled, variants_for(current_target()))), "kernels")
         return
     done = [call() for call in calls("cuda")]
     torch.cuda.synchronize()

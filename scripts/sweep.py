@@ -3,9 +3,7 @@
 import argparse
 import itertools
 import json
-import multiprocessing
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,6 +14,7 @@ import torch
 from tqdm import tqdm
 
 from cutenorm import tuning
+from cutenorm.commands.parallel import on_all_cores
 from cutenorm.runtime import plan, sources
 from cutenorm.runtime.resources import registers_and_spills
 from cutenorm.spec import NormSpec, Target
@@ -33,16 +32,15 @@ WIDTHS = [
     4097, 5120, 6144, 7168, 8192, 11111, 12288, 16384, 20480, 32768, 65536,
 ]  # fmt: skip
 HELD_OUT = [192, 640, 960, 1408, 1792, 3200, 3840, 4608, 5001, 5376, 6656, 10240, 18432]
-Candidates = Callable[[Case, Variant], Iterator[Tiling]]
 
 
 def fits(variant: Variant) -> bool:
     tiling, spec = variant.tiling, variant.spec
     assert tiling is not None and isinstance(spec, NormSpec)
     shared_memory = shared_memory_bound(spec, tiling) * max(1, tiling.blocks_per_sm)
-    whole_warps = tiling.threads % 32 == 0 and (tiling.groups <= 16 or tiling.groups % 16 == 0)
+    complete = tiling.threads % 32 == 0 and (tiling.groups <= 16 or tiling.groups % 16 == 0)
     resident = tiling.threads <= 1024 and tiling.threads * tiling.blocks_per_sm <= 2048 and tiling.blocks_per_sm <= 32
-    return whole_warps and resident and shared_memory <= variant.target.shared_memory
+    return complete and resident and shared_memory <= variant.target.shared_memory
 
 
 def compile_variant(variant: Variant) -> tuple[int, int]:
@@ -67,26 +65,17 @@ def time_variants(case: Case, variants: Sequence[Variant], pool: Any) -> Iterato
             yield round(device_time(calls, replays=5, pool=pool) / copy, 4)
 
 
-def sweep(cases: Sequence[Case], candidates: Candidates, target: Target, output: Path | None) -> list[dict[str, Any]]:
-    """The first row of each case is the tiling of the rules. With no `output`, it only fills the cache."""
+def sweep(cases: Sequence[Case], target: Target, output: Path) -> list[dict[str, Any]]:
+    """The first row of each case is the tiling of the rules."""
     needed = {case: variants_of(case, target) for case in cases}
     tried = {}
     for case, variants in needed.items():
         usual = variants[case.backward]
         tried[case] = list(
-            dict.fromkeys([usual, *filter(fits, (replace(usual, tiling=tiling) for tiling in candidates(case, usual)))])
+            dict.fromkeys([usual, *filter(fits, (replace(usual, tiling=tiling) for tiling in neighbours(case, usual)))])
         )
     everything = list(dict.fromkeys(itertools.chain(*tried.values(), *needed.values())))
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        used = dict(
-            zip(
-                everything,
-                tqdm(pool.map(compile_variant, everything), "compiling", len(everything), mininterval=5),
-                strict=True,
-            )
-        )
-    if output is None:
-        return []
+    used = on_all_cores(compile_variant, everything)
     rows, anchor = [], torch.cuda.CUDAGraph()
     with torch.cuda.graph(anchor):  # keeps one pool of memory alive, so that each capture need not allocate its own
         torch.zeros(1, device="cuda")
@@ -150,7 +139,7 @@ def main() -> None:
     require_gpu()
     sizes = itertools.product(arguments.ops, arguments.widths, arguments.elements)
     cases = list(dict.fromkeys(Case(op, max(1, elements // width), width) for op, width, elements in sizes))
-    print(summary(sweep(cases, neighbours, current_target(), arguments.output)))
+    print(summary(sweep(cases, current_target(), arguments.output)))
 
 
 if __name__ == "__main__":

@@ -9,10 +9,8 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -27,6 +25,7 @@ from ..spec import MAX_WIDTH, QUANT_BLOCK, Target
 from ..tiling import Variant
 from ..tuning import row_count_samples
 from .model_config import read_config
+from .parallel import on_all_cores
 
 FP32 = torch.float32
 Calls = Iterator[Callable[[], Any]]
@@ -180,8 +179,6 @@ def variants_for(target: Target, widths: Sequence[int], dtypes: Sequence[str], a
 
 
 def run(arguments: Namespace) -> None:
-    from tqdm import tqdm
-
     widths, dtypes = read_config(arguments.config) if arguments.config else ([], [])
     widths, dtypes = sorted({*widths, *arguments.width}), arguments.dtype or dtypes or ["bfloat16"]
     if not widths or widths[0] < 1 or widths[-1] > MAX_WIDTH:
@@ -191,9 +188,6 @@ def run(arguments: Namespace) -> None:
         raise ValueError(f"--output must name a file in a folder that exists, not {output}")
     print(f"Widths {', '.join(map(str, widths))}; {', '.join(dtypes)}; {', '.join(architectures)}")
     variants = [each for name in architectures for each in variants_for(Target.named(name), widths, dtypes, arguments)]
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        cubins = dict(
-            zip(variants, tqdm(pool.map(sources.compiled, variants), total=len(variants), unit="kernel"), strict=True)
-        )
+    cubins = on_all_cores(sources.compiled, variants)
     write_bundle(output, cubins, shlex.join(["python", "-m", "cutenorm", *sys.argv[1:]]))
     print(f"Wrote {len(cubins)} kernels to {output}. Set CUTENORM_BUNDLE to its path.")

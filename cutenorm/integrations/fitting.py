@@ -180,6 +180,11 @@ def with_width_rule(template: nn.Module, signature: Signature, core: tuple[int, 
     return recipe
 
 
+def sorted_values(tensor: Tensor) -> Tensor:
+    """The same for a tensor and any permutation or exact cast of it."""
+    return tensor.flatten().float().sort().values
+
+
 def fit_rounding(trial: Trial, recipe: Recipe) -> Recipe:
     """Looks among the module's intermediate results for the normalised row, and for other things that it rounds."""
     options, rows, results = recipe.options, recipe.geometry.rows, trial.observer.results
@@ -205,10 +210,8 @@ def fit_rounding(trial: Trial, recipe: Recipe) -> Recipe:
         *trial.module.parameters(),
         *([] if trial.gate is None else [trial.gate]),
     ]
-    values = [tensor.flatten().float().sort().values for tensor in known]
-    drops = not all(
-        any(torch.equal(result.flatten().float().sort().values, each) for each in values) for result in halves
-    )
+    values = [sorted_values(tensor) for tensor in known]
+    drops = not all(any(torch.equal(found, each) for each in values) for found in map(sorted_values, halves))
     if round_to == trial.y.dtype and not (recipe.weight or recipe.bias or recipe.gated):
         round_to = None
     y_order = memory_order(rows(trial.y))

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..ops.checks import FLOATS
+
 ALIASES = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
 CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 IN_PLACE_OPERATORS = {"iadd", "isub", "imul", "itruediv", "ifloordiv", "ipow", "imod", "imatmul", "setitem"}
 
 

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..ops.checks import FLOATS
 from ..ops.options import Options
-from .fitting import FP32, HALVES, DoesNotRun, cpu_copy, fit, own_tensors
+from .fitting import FP32, DoesNotRun, cpu_copy, fit, own_tensors
 from .observer import Mismatch
 from .recipe import Geometry, Recipe, Signature, memory_order
 
@@ -109,8 +110,8 @@ class Profile:
             described = Signature(*signature)
             dtypes = {described.dtype, described.gate_dtype or FP32, *described.parameter_dtypes}
             try:
-                if not dtypes <= {FP32, *HALVES}:
-                    raise Mismatch(f"cutenorm has no kernels for {', '.join(map(str, dtypes - {FP32, *HALVES}))}")
+                if unsupported := dtypes.difference(FLOATS):
+                    raise Mismatch(f"cutenorm has no kernels for {', '.join(map(str, unsupported))}")
                 self.recipes[signature] = isolated(fit, self.template, described)
             except Mismatch as mismatch:
                 self.recipes[signature] = str(mismatch)
