@@ -238,3 +238,11 @@ def test_a_transformer_follows_torchs_loss_curve(device):
     curve = losses(ours)
     assert curve[-20:].mean() < 0.75 * curve[0]
     torch.testing.assert_close(curve, losses(theirs), rtol=5e-3, atol=0)
+
+
+@pytest.mark.parametrize("lazily_negated", [False, True])
+def test_the_op_that_compiled_graphs_call_skips_no_dispatch_key(device, lazily_negated):
+    x = randn(4, 64, device=device)
+    given = torch._neg_view(-x) if lazily_negated else x
+    options = (0, 1e-6, 0.0, None, None, None, "silu", False, None, False, None, 1.0)
+    assert torch.equal(torch.ops.cutenorm._norm_forward(given, *[None] * 5, *options)[0], cutenorm.rmsnorm(x))

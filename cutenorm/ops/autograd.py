@@ -12,9 +12,9 @@ from ..runtime.plan import execute
 from . import formulas
 from .backward import BACKWARD, GRADIENTS, spanned_axes
 from .forward import FORWARD
-from .library import BACKWARD_TENSORS, NORM_TENSORS, library, ops
+from .library import BACKWARD_TENSORS, NORM_TENSORS, library, norm_into_and_count, ops
 from .options import OP_OPTIONS, GradientOptions, Options
-from .tracing import is_plain_call, needs_autograd, transforms_active
+from .tracing import is_plain_call, needs_autograd, only_device_remains, transforms_active
 
 
 def forward_op(tensors: Sequence[Any], options: Options) -> Sequence[Any]:
@@ -56,15 +56,8 @@ def gradients(ctx: Any, dy: Tensor | None, dsum: Tensor | None, *_: Any) -> tupl
         results = ops._norm_backward.default(*tensors, *ctx.options)
     dx, dresidual, dweight, dbias, dgate = results
     dresidual = dx if residual_dtype and dresidual is None else dresidual
-    return (
-        dx if x_dtype else None,
-        dresidual,
-        dweight,
-        dbias if dbias is None else dbias.view(ctx.bias_shape),
-        dgate,
-        None,
-        None,
-    )
+    dbias = dbias if dbias is None else dbias.view(ctx.bias_shape)
+    return dx if x_dtype else None, dresidual, dweight, dbias, dgate, None, None
 
 
 class Norm(Function):
@@ -138,9 +131,11 @@ def differentiable_norm(tensors: Sequence[Any], options: Options) -> Sequence[An
     return (y, total, mean, rstd, scales) if options.statistics else (y, total, None, None, scales)
 
 
-def norm_autograd_kernel(*arguments: Any) -> Sequence[Any]:
+def norm_autograd_kernel(keys: Any, *arguments: Any) -> Sequence[Any]:
     tensors, options = arguments[:NORM_TENSORS], Options.from_op(arguments[NORM_TENSORS:])
-    return differentiable_norm(tensors, options) if needs_autograd(tensors) else forward_op(tensors, options)
+    if needs_autograd(tensors):
+        return differentiable_norm(tensors, options)
+    return tuple(execute(FORWARD, options, tensors)) if only_device_remains(keys) else forward_op(tensors, options)
 
 
 class Transpose(Function):
@@ -171,15 +166,18 @@ def refuse_gradients(*arguments: Any) -> None:
             raise NotImplementedError(f"{name} has a tangent, and cutenorm has no forward-mode derivatives")
 
 
-def into_autograd_kernel(*arguments: Any) -> None:
+def into_autograd_kernel(keys: Any, *arguments: Any) -> None:
     if needs_autograd(arguments[:8]):
         refuse_gradients(*arguments)
+    if only_device_remains(keys):
+        norm_into_and_count(*arguments)
+        return
     with torch._C._AutoDispatchBelowAutograd():
         ops._norm_into.default(*arguments)
 
 
-library.impl("_norm_forward", norm_autograd_kernel, "Autograd")
+library.impl("_norm_forward", norm_autograd_kernel, "Autograd", with_keyset=True)
 library.impl(
     "_transpose_forward", lambda x: Transpose.apply(x) if needs_autograd([x]) else Transpose.forward(x), "Autograd"
 )
-library.impl("_norm_into", into_autograd_kernel, "Autograd")
+library.impl("_norm_into", into_autograd_kernel, "Autograd", with_keyset=True)

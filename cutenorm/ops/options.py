@@ -30,7 +30,8 @@ class Options(NamedTuple):
     @staticmethod
     def from_op(arguments: Sequence[Any]) -> "Options":
         """The dispatcher hands over a list where a tuple went in, and a list cannot be hashed."""
-        return Options._make([*(tuple(value) if isinstance(value, list) else value for value in arguments), True, None])
+        options = Options(*arguments)
+        return options if options.order is None else options._replace(order=tuple(options.order))
 
 
 OP_OPTIONS = Options._fields.index("round_sum")

@@ -13,6 +13,8 @@ function_mode = torch._C._is_torch_function_mode_enabled
 transforms_active = torch._C._are_functorch_transforms_active
 jit_tracing = torch._C._is_tracing
 grad_enabled = torch.is_grad_enabled
+BELOW_AUTOGRAD = torch._C._after_autograd_keyset  # type: ignore[attr-defined]
+DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 
 
 def is_plain_call(tensors: Iterable[Any]) -> bool:
@@ -22,6 +24,11 @@ def is_plain_call(tensors: Iterable[Any]) -> bool:
     return PLAIN.issuperset(map(type, tensors)) and not (
         dispatch_modes() or function_mode() or transforms_active() or jit_tracing()
     )
+
+
+def only_device_remains(keys: Any) -> bool:
+    """Whether an op's autograd kernel, given these dispatch keys, would redispatch straight to the device's kernel."""
+    return (keys & BELOW_AUTOGRAD).highestPriorityTypeId() in DEVICE_KEYS
 
 
 def needs_autograd(tensors: Iterable[Any]) -> bool:
