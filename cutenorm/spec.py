@@ -78,6 +78,8 @@ class NormSpec:
     def parameters(self) -> list[Parameter]:
         """Addresses come first: they are all that changes between two launches of a plan."""
         integers = [operand.name for operand in self.operands] + ["rows"]
+        if self.kernel == "forward":
+            integers.append("first_wave")
         for axis in range(1, self.axes):
             if axis != self.segment_axes:
                 integers += [f"size{axis}", f"magic{axis}", f"shift{axis}"]
@@ -87,7 +89,7 @@ class NormSpec:
                 integers.append(f"{operand.name}_step")
             if operand.access is Access.SHIFTED and not operand.written:
                 integers.append(f"{operand.name}_span")
-        floats = ["eps", "weight_offset", "scale_number"]
+        floats = ["weight_offset", *(["eps", "scale_number"] if self.kernel == "forward" else ["tile_nanoseconds"])]
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]
 
 
@@ -113,7 +115,7 @@ class TransposeSpec:
     kernel: Literal["transpose"] = "transpose"
 
     def parameters(self) -> list[Parameter]:
-        names = ["x", "y", "height", "width", "row_stride", "x_step"]
+        names = ["x", "y", "height", "width", "row_stride", "x_step", "x_span"]
         names += [f"x_stride{axis}" for axis in range(self.axes)]
         names += [f"{name}{axis}" for axis in range(1, self.axes) for name in ("size", "magic", "shift")]
         return [(name, "q") for name in names]
@@ -133,6 +135,8 @@ class Target:
     dependent_launch: bool
     clusters: bool
     fp8_convert: bool
+    # Whether kernels hold reads back. It is measured on Hopper alone, and older cards' timers are too coarse for it.
+    throttled: bool
 
     @staticmethod
     def named(name: str) -> "Target":
@@ -146,4 +150,5 @@ class Target:
             dependent_launch=capability >= 90,
             clusters=90 <= capability < 120,
             fp8_convert=capability >= 89,
+            throttled=capability == 90,
         )

@@ -1,11 +1,13 @@
 """The shape of a kernel, and the shared memory that follows from it. kernels/geometry.py explains the words."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 from .spec import ITEMSIZE, VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Spec, Target, TransposeSpec
 
 WARP = 32
+SECTOR = 32  # bytes that the L2 cache moves at a time
 FINISH_THREADS = 256
 FINISH_COLUMNS = 32
 TRANSPOSE_THREADS = 256
@@ -26,8 +28,8 @@ class Tiling:
     passes: int = 1  # over a transposed tile
     patches: int = 1  # of a transposed tile, that a thread has in flight
     stages: int = 0  # of the cp.async ring; 0 loads straight into registers
-    staggered: bool = False  # of the next tile, only x is requested before this one has arrived
     blocks_per_sm: int = 0  # caps the registers, and the persistent grid
+    few_blocks: bool = False  # forward: a long launch has no more than `blocks_per_sm` on an SM
     early_parameters: bool = False  # load weight and bias with the row, not just before their use
     prefetched_tiles: int = 0  # go to the L2 cache while the previous kernel still runs; backward: in each block
     lookahead: int = 0  # each block asks for the tile this far ahead in the L2 cache
@@ -71,6 +73,13 @@ class Variant:
     def cluster(self) -> int:
         return self.tiling.cluster if self.tiling else 1
 
+    @property
+    def blocks_per_sm(self) -> int:
+        """0 leaves the registers to the compiler. It then delays an aligned transpose's loads: 1.12, against 1.05."""
+        if self.tiling:
+            return self.tiling.blocks_per_sm
+        return 4 if isinstance(self.spec, TransposeSpec) and self.spec.vectors else 0
+
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
@@ -88,15 +97,14 @@ def padded_width(width: int, tiling: Tiling) -> int:
     return ceil_div(width, tiling.chunk) * tiling.chunk
 
 
-def transpose_tile(spec: TransposeSpec) -> tuple[int, int]:
-    """The rows and columns of the source that a block takes."""
-    side = 128 if spec.itemsize < 4 else 64
-    return side, side if spec.vectors else 64
+def transpose_side(spec: TransposeSpec) -> int:
+    """Of the square that a block takes."""
+    return 128 if spec.itemsize < 4 else 64
 
 
 def transpose_lead(spec: TransposeSpec) -> int:
-    """Tiles of an unaligned matrix start this many rows early, since their stores start at the next aligned vector."""
-    return 0 if spec.vectors else VECTOR_BYTES // spec.itemsize
+    """Tiles of an unaligned matrix start this many rows early, since their stores start at the next sector."""
+    return 0 if spec.vectors else SECTOR // spec.itemsize
 
 
 def is_staged(spec: NormSpec, operand: Operand, tiling: Tiling) -> bool:
@@ -104,9 +112,8 @@ def is_staged(spec: NormSpec, operand: Operand, tiling: Tiling) -> bool:
     if operand.written or operand.is_parameter or operand.name == "scale":
         return False
     whole_vectors = operand.access is Access.VECTOR and spec.width % tiling.chunk == 0
-    return operand.access is Access.SHIFTED or (
-        tiling.stages > 0 and (whole_vectors or operand.access is Access.SCALAR)
-    )
+    fits_ring = whole_vectors or operand.access is Access.SCALAR
+    return operand.access is Access.SHIFTED or (tiling.stages > 0 and fits_ring)
 
 
 def ring_stages(operand: Operand, tiling: Tiling) -> int:
@@ -127,6 +134,23 @@ def tile_pitch(operand: Operand, width: int, tiling: Tiling) -> int:
     return ceil_div(padded_width(width, tiling) * operand.itemsize - skew, 2 * skew) * 2 * skew + skew
 
 
+def tile_bytes(operand: Operand, width: int, tiling: Tiling) -> int:
+    return tiling.tile_rows * tile_pitch(operand, width, tiling)
+
+
+def tile_owners(spec: NormSpec) -> dict[str, str]:
+    """Whose tile each transposed operand uses. An output can take an input's: one thread reads and writes a chunk."""
+    owners: dict[str, str] = {}
+    spare: dict[tuple[int, int], list[str]] = defaultdict(list)
+    for operand in spec.operands:
+        if operand.access is Access.TRANSPOSED:
+            alike = spare[operand.itemsize, operand.run]
+            owners[operand.name] = alike.pop(0) if operand.written and alike else operand.name
+            if not operand.written:
+                alike.append(operand.name)
+    return owners
+
+
 def reduction_bytes(tiling: Tiling) -> int:
     """One team's buffer: up to three fp32 numbers for each row and warp."""
     return 12 * tiling.rows_per_thread * power_of_two(tiling.warps * tiling.cluster)
@@ -135,15 +159,10 @@ def reduction_bytes(tiling: Tiling) -> int:
 def shared_memory_bound(spec: NormSpec, tiling: Tiling) -> int:
     slots = tiling.threads // tiling.lanes * tiling.rows_per_thread
     total = PADDING_BYTES + (2 * tiling.groups * reduction_bytes(tiling) if tiling.warps * tiling.cluster > 1 else 0)
-    spare_tiles: list[tuple[int, int]] = []
     for operand in spec.operands:
-        kind = (operand.itemsize, operand.run)
         if is_staged(spec, operand, tiling) or operand.access is Access.SHIFTED:
             total += ring_stages(operand, tiling) * slots * slot_bytes(operand, tiling)
-        elif operand.access is Access.TRANSPOSED and operand.written and kind in spare_tiles:
-            spare_tiles.remove(kind)
-        elif operand.access is Access.TRANSPOSED:
-            spare_tiles += [] if operand.written else [kind]
-            total += tiling.tile_rows * tile_pitch(operand, spec.width, tiling)
+        elif operand.name in tile_owners(spec).values():
+            total += tile_bytes(operand, spec.width, tiling)
     sums_groups = spec.kernel == "backward" and tiling.groups > 1
     return max(total, 4 * tiling.groups * tiling.columns_per_round if sums_groups else 0)

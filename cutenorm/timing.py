@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -41,11 +42,8 @@ def device_time(calls: Sequence[Call], replays: int = REPLAYS, pool: Any = None)
     del outputs, graph
     if pool is None:
         torch.cuda.empty_cache()
-    return (
-        statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False))
-        * 1000
-        / len(calls)
-    )
+    milliseconds = statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
+    return milliseconds * 1000 / len(calls)
 
 
 def copy_time(bytes_moved: int) -> float:

@@ -40,6 +40,7 @@ def calls(device: str) -> Iterator[Callable[[], Any]]:
         (700, 1152),
         (5, 4097),
         (3, 16384),
+        (3, 18432),
         (3, 2**16 + 1),
         (3, 2**17),
         (2, 2**18 + 9),
@@ -47,6 +48,7 @@ def calls(device: str) -> Iterator[Callable[[], Any]]:
         yield partial(layer, new(rows, width), new(width, dtype=FP32), new(width, dtype=FP32))
     for width in (128, 4096):
         yield from (partial(rms, new(rows + 3, width), new(width)) for rows in row_count_samples(width))
+    yield partial(train, cutenorm.add_rmsnorm, new(1300, 4096), new(1300, 4096), new(4096))  # several waves
     yield partial(rms, new(2, 2**18 + 8, dtype=FP32), new(2**18 + 8))
     yield partial(rms, new(9 * 1024 + 1)[1:].view(9, 1024), new(1025)[1:])
     yield partial(rms, new(9, 512)[:, ::2], new(256))
@@ -66,7 +68,10 @@ def calls(device: str) -> Iterator[Callable[[], Any]]:
         yield partial(cutenorm.rmsnorm_quant, new(3, width), new(width), scale=scale, dtype=dtype)
     yield partial(cutenorm.flashinfer.fused_add_rmsnorm, new(5, 1001), new(5, 1001), new(1001))
     for dtype in (torch.int8, torch.float16, FP32):
-        yield from (partial(cutenorm.transpose, new(2, height, 144, dtype=dtype)) for height in (160, 67))
+        yield from (
+            partial(cutenorm.transpose, new(2, height, width, dtype=dtype))
+            for height, width in ((160, 144), (167, 131))
+        )
 
 
 def variants_for(target: Target) -> list[Variant]:

@@ -139,5 +139,5 @@ def test_a_cubin_that_the_driver_refuses_gets_a_clear_error():
     other = Target.named("sm_80" if torch.cuda.get_device_capability()[0] > 8 else "sm_90")
     cubin: Cubin = sources.compiled(replace(forward_variant(), target=other))
     with pytest.raises(RuntimeError, match="reported CUDA_ERROR_.* while loading a kernel"):
-        driver.Kernel(cubin, 32, 1)
+        driver.Kernel(cubin, 32, 1, 0)
     assert cutenorm.rmsnorm(x).allclose(x)

@@ -30,7 +30,7 @@ def test_widths(device, center, width):
 
 @pytest.mark.gpu
 @both_norms
-@pytest.mark.parametrize("width", [8, 128, 768, 1152, 2304, 4096, 4097, 8192, 16384, 32768])
+@pytest.mark.parametrize("width", [8, 128, 768, 777, 1152, 2304, 4096, 4097, 5001, 8192, 11111, 16384, 18432, 32768])
 def test_row_counts_that_take_the_large_tilings(center, width):
     check(center, inputs(2**23 // width + 3, width, "cuda", names=TRAINING))
 

@@ -1,4 +1,4 @@
-"""The paths of older cards (no clusters, dependent launch or FP8 conversion; less shared memory), on this one."""
+"""The paths of older cards (no clusters, dependent launch, pacing or FP8; less shared memory), on this one."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ import torch
 
 import cutenorm
 from cutenorm.runtime import device, plan
+from cutenorm.spec import Target
 
 from .helpers import FP32, check, inputs, laid_out
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.gpu
 def downgrade(monkeypatch):
     def apply():
         card = device.card(torch.cuda.current_device())
-        older = replace(card.target, shared_memory=99 * 1024, dependent_launch=False, clusters=False, fp8_convert=False)
+        older = replace(Target.named("sm_86"), arch=card.target.arch)
         monkeypatch.setattr(card, "target", older)
         monkeypatch.setattr(plan.state, "plans", {})
 

@@ -18,9 +18,19 @@ def test_shapes_and_element_sizes(device, dtype, shape):
     assert y.is_contiguous() and torch.equal(y, x.mT)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32], ids=str)
+def test_every_misalignment_of_rows_and_columns(device, dtype):
+    values = torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, (400 * 400,), dtype=dtype, device=device)
+    for extra in range(33):
+        height, width = 250 + extra, 289 - 3 * extra
+        x = values[extra:][: 2 * height * width].view(2, height, width)
+        assert torch.equal(cutenorm.transpose(x), x.mT), extra
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_views(device, layout):
-    x = laid_out(randn(3, 2, 80, 144, device=device), layout)
+@pytest.mark.parametrize("shape", [(80, 144), (261, 141)], ids=str)
+def test_views(device, layout, shape):
+    x = laid_out(randn(3, 2, *shape, device=device), layout)
     assert torch.equal(cutenorm.transpose(x), x.mT)
 
 

@@ -29,9 +29,8 @@ def patched_class(original: Any) -> type:
             return original.forward(self, *arguments, **keywords)
         given = dict(zip((profile.input_name, profile.gate_name), arguments, strict=False), **keywords)
         x, gate = given.get(profile.input_name), given.get(profile.gate_name)
-        if not isinstance(x, Tensor) or len(arguments) + len(keywords) > 1 + (
-            bool(profile.gate_name) and profile.gate_name in given
-        ):
+        expected = 2 if profile.gate_name and profile.gate_name in given else 1
+        if not isinstance(x, Tensor) or len(arguments) + len(keywords) > expected:
             raise TypeError(f"{original.__name__} takes {profile.arguments}, and {profile.input_name} must be a tensor")
         recipe = profile.recipe_for(self, x, gate)
         if not isinstance(recipe, str):

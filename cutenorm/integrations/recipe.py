@@ -50,13 +50,9 @@ class Geometry:
             return None
         if self.axis != -1:
             return tensor.movedim(self.axis, -1)
-        return (
-            tensor.flatten(-self.span)
-            if self.span > 1
-            else tensor.unflatten(-1, (self.groups, -1))
-            if self.groups > 1
-            else tensor
-        )
+        if self.span > 1:
+            return tensor.flatten(-self.span)
+        return tensor.unflatten(-1, (self.groups, -1)) if self.groups > 1 else tensor
 
     def parameter(self, tensor: Any) -> Any:
         return tensor.reshape(-1) if tensor is not None and self.axis != -1 else self.rows(tensor)

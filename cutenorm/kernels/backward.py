@@ -9,12 +9,14 @@ from functools import cache, partial
 
 from cutlass import Int32, cute
 
-from .block import Block, Part, Sweep, follow_previous_kernel
+from .block import Block, follow_previous_kernel
 from .convert import rounded
 from .dsl import Value, Vector, elements, loop, registers, select, splat
 from .geometry import Piece, Row
 from .options import affine, effective_weight, gate_factor, gate_slope
+from .pacing import Timetable
 from .partials import PartialSums
+from .parts import Part, Sweep
 from .reduce import State, add, pairwise
 
 
@@ -37,6 +39,7 @@ def backward(block: Block) -> None:
     if tiling.prefetched_tiles:
         block.prefetch_parameters(split)
     follow_previous_kernel(block.target)
+    timetable = Timetable(block.arguments["tile_nanoseconds"]) if block.target.throttled and tiling.stages else None
 
     for stage in range(tiling.stages - 1):
         block.start_copies(block.rows(split + stage * splits), block.piece(), stage)
@@ -50,13 +53,12 @@ def backward(block: Block) -> None:
         stage = next_stage[0] if tiling.stages else 0
         if tiling.stages:
             last = tiling.stages - 1
-            ahead, freed = block.rows(tile + last * splits), select(stage == 0, Int32(last), stage - 1)
-            later = [name for name in block.staged if tiling.staggered and name != "x"]
-            block.start_copies(ahead, block.piece(), freed, [name for name in block.staged if name not in later])
+            ahead, freed = tile + last * splits, select(stage == 0, Int32(last), stage - 1)
+            if timetable:
+                timetable.wait_for(select(ahead < tiles, ahead, 0))
+            block.start_copies(block.rows(ahead), block.piece(), freed)
             next_stage[0] = select(stage == last, Int32(0), stage + 1)
             block.wait_for_copies(last)
-            if later:
-                block.start_copies(ahead, block.piece(), freed, later)
         with block.passes(tile) as rows:
             tile_gradients(Sweep(block, rows, partial(load, parameters, rows, stage)), stage, partials)
 

@@ -58,7 +58,7 @@ def build(variant: Variant) -> Build:
             grid=list(grid),
             block=[variant.threads, 1, 1],
             cluster=[variant.cluster, 1, 1] if variant.cluster > 1 else None,
-            min_blocks_per_mp=variant.tiling.blocks_per_sm if variant.tiling else 0,
+            min_blocks_per_mp=variant.blocks_per_sm,
             preferred_smem_carveout=0,  # left out, the DSL asks a GPU for it
         )
 

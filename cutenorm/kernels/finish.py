@@ -5,7 +5,7 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 from ..spec import ITEMSIZE, FinishSpec, Target
 from ..tiling import FINISH_COLUMNS, FINISH_THREADS, WARP
 from .block import follow_previous_kernel
-from .convert import element_bits, pack
+from .convert import pack
 from .dsl import SharedMemory, Value, elements, loop, memory, registers, store_element, vector_of, when
 from .geometry import Arguments, split_index
 from .reduce import pairwise
@@ -53,10 +53,7 @@ def store_totals(table: Value, row_address: Value, first: Value, width: Value, d
     thread, itemsize = cute.arch.thread_idx()[0], ITEMSIZE[dtype]
     column = first + Int64(thread)
     with when((thread < FINISH_COLUMNS) & (column < width)):
-        cells = [
-            memory(table + (warp * FINISH_COLUMNS + thread) * 4, Float32)[0] for warp in range(FINISH_THREADS // WARP)
-        ]
-        total = pairwise(cells, lambda a, b: a + b)
-        store_element(
-            row_address + column * itemsize, itemsize, element_bits(pack(vector_of([total, total]), dtype), 0, itemsize)
-        )
+        cells = [table + (warp * FINISH_COLUMNS + thread) * 4 for warp in range(FINISH_THREADS // WARP)]
+        total = pairwise([memory(cell, Float32)[0] for cell in cells], lambda a, b: a + b)
+        (word, *_) = pack(vector_of([total, total]), dtype)
+        store_element(row_address + column * itemsize, itemsize, word)

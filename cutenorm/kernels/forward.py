@@ -4,11 +4,12 @@ from functools import cache, partial
 
 from cutlass import Float32, cute
 
-from .block import Block, Part, Sweep, follow_previous_kernel
+from .block import Block, follow_previous_kernel
 from .convert import rounded
 from .dsl import Value, Vector, elements, when
 from .geometry import Piece, Row
 from .options import affine, gate_factor
+from .parts import Part, Sweep
 from .quantise import Quantiser
 from .reduce import State, add, merge_moments, pairwise
 

@@ -118,10 +118,9 @@ class VectorMover(Mover):
 
     def prefetch(self, row: Row, piece: Piece) -> None:
         for k in range(self.tiling.chunks):
+            offset = (piece.lane + k * self.tiling.lanes) * 4 * self.chunk_words
             with when(both(row.valid, piece.holds(k))):
-                prefetch_l2(
-                    self.address(row, piece.first) + Int64((piece.lane + k * self.tiling.lanes) * 4 * self.chunk_words)
-                )
+                prefetch_l2(self.address(row, piece.first) + Int64(offset))
 
     def read(self, piece_address: Value, row: Row, piece: Piece, k: int) -> Pending:
         words = registers(self.chunk_words, Int32)

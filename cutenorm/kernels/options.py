@@ -4,9 +4,9 @@ import math
 
 from cutlass import cute
 
-from .block import Part
 from .dsl import Vector, elements, vector_of
 from .geometry import Row
+from .parts import Part
 
 
 def effective_weight(part: Part, row: Row, k: int) -> Vector:

@@ -47,9 +47,8 @@ class PartialSums:
         block.shared.release_all()
         table = block.shared.take(groups * row_bytes)
         for k, sums in enumerate(self.sums):
-            memory(table + block.place.group * row_bytes + piece.column(k) * 4, Float32, self.tiling.chunk).store(
-                sums.load()
-            )
+            address = table + block.place.group * row_bytes + piece.column(k) * 4
+            memory(address, Float32, self.tiling.chunk).store(sums.load())
         cute.arch.barrier()
         with loop(block.place.thread, self.pitch, self.tiling.threads) as column:
             total, batch = registers(1), min(groups, 16)

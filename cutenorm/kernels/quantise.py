@@ -5,9 +5,9 @@ from collections.abc import Callable
 from cutlass import Float32, cute
 
 from ..spec import QUANT_BLOCK, QUANT_MAX
-from .block import Part, Sweep
 from .dsl import Value, Vector, both, elements, memory, when
 from .geometry import Row
+from .parts import Part, Sweep
 from .reduce import State, butterfly, larger, pairwise
 
 Output = Callable[[Part, Row, int], Vector]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cutlass import Int32, Int64, cute
 
 from ..spec import Operand
-from ..tiling import ceil_div, tile_pitch
+from ..tiling import SECTOR, ceil_div, tile_pitch
 from .convert import element_bits, joined, transpose_words, unpack
 from .dsl import (
     Value,
@@ -30,7 +30,6 @@ from .dsl import (
 from .geometry import Piece, Row, split_index
 from .movers import Context, Mover, Pending
 
-SECTOR = 32  # bytes that the L2 cache fetches at a time
 Lines = list[list[Value]]  # the words of each
 RowAt = Callable[[Value], Row]
 
@@ -54,13 +53,11 @@ def transposed(lines: Lines, itemsize: int) -> Lines:
 
 
 class TransposedMover(Mover):
-    def __init__(self, operand: Operand, context: Context, width: int, reused: "TransposedMover | None") -> None:
-        """An output can take over the tile of an input: each chunk is read and written by the same thread."""
+    def __init__(self, operand: Operand, context: Context, width: int, tile: Value) -> None:
         super().__init__(operand, context)
-        self.width, self.run = width, operand.run
+        self.width, self.run, self.tile = width, operand.run, tile
         self.runs_per_tile = self.tiling.tile_rows // self.run
         self.pitch = tile_pitch(operand, width, self.tiling)
-        self.tile: Value = reused.tile if reused else context.shared.take(self.tiling.tile_rows * self.pitch)
 
     def chunk_address(self, row: Row, piece: Piece, k: int) -> Value:
         """The tile has the first row of every run, then the second of each, which spreads them over the banks."""
@@ -101,9 +98,8 @@ class TransposedMover(Mover):
         words = self.run * self.itemsize // 4
         column = registers(max(1, words), Int32)
         with when(guard):
-            column.store(
-                vector_of(load_words(address, words) if words else [load_element(address, self.itemsize)], Int32)
-            )
+            loaded = load_words(address, words) if words else [load_element(address, self.itemsize)]
+            column.store(vector_of(loaded, Int32))
         return column
 
     def fill(self, row_at: RowAt) -> None:
@@ -111,12 +107,10 @@ class TransposedMover(Mover):
             loaded = [[self.load_column(*column) for column in patch.columns] for patch in patches]
             for patch, columns in zip(patches, loaded, strict=True):
                 lines = [elements(column.load()) for column in columns]
-                whole_words = self.run * self.itemsize >= 4
-                rows = (
-                    transposed(lines, self.itemsize)
-                    if whole_words
-                    else [joined([bits for (bits,) in lines], self.itemsize)]
-                )
+                if self.run * self.itemsize >= 4:
+                    rows = transposed(lines, self.itemsize)
+                else:
+                    rows = [joined([bits for (bits,) in lines], self.itemsize)]
                 with when(patch.exists):
                     for address, words in zip(patch.rows, rows, strict=True):
                         store_words(address, words)
@@ -141,5 +135,5 @@ class TransposedMover(Mover):
         dense = (image == self.step * self.width) & (self.step == arguments["size1"] * self.itemsize)
         inside = (Int64(tile) + 1) * self.tiling.tile_rows <= arguments["rows"]
         start, stride = self.context.place.thread * SECTOR, self.tiling.threads * SECTOR
-        with when(dense & inside & (image <= self.tiling.prefetched_tiles * size)), loop(start, size, stride) as offset:
+        with when(dense & inside & (image <= self.tiling.lookahead * size)), loop(start, size, stride) as offset:
             prefetch_l2(arguments[self.operand.name] + Int64(tile) * size + Int64(offset))

@@ -23,9 +23,8 @@ def gradient_shape(name: str, options: GradientOptions, given: Tensors) -> list[
     if name != "dbias":
         return list(given["weight" if name == "dweight" else "x"].shape)
     *leading, width = given["x"].shape
-    return [size if options.bias_axes >> (len(leading) - 1 - axis) & 1 else 1 for axis, size in enumerate(leading)] + [
-        width
-    ]
+    spanned = [size if options.bias_axes >> place & 1 else 1 for place, size in enumerate(reversed(leading))]
+    return [*reversed(spanned), width]
 
 
 def allocate(options: GradientOptions, given: Tensors) -> Tensors:
@@ -52,8 +51,7 @@ def compute_on_cpu(options: GradientOptions, given: Tensors, made: Tensors) -> N
 
 def schedule(options: GradientOptions, given: Tensors, made: Tensors, device: Device) -> Schedule:
     formula = formula_of(options, "mean" in given, "gate" in given)
-    numbers = {"eps": 0.0, "weight_offset": options.weight_offset, "scale_number": 0.0}
-    return backward_schedule(given, made, formula, numbers, device)
+    return backward_schedule(given, made, formula, {"weight_offset": options.weight_offset}, device)
 
 
 BACKWARD = Operation(

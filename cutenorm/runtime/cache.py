@@ -12,9 +12,8 @@ from .cubin import Cubin, entry_name, source_hash
 
 
 def cache_folder() -> Path:
-    return (
-        Path(os.environ.get("CUTENORM_CACHE_DIR") or Path(torch.hub.get_dir(), "cutenorm")).expanduser() / source_hash()
-    )
+    root = os.environ.get("CUTENORM_CACHE_DIR") or Path(torch.hub.get_dir(), "cutenorm")
+    return Path(root).expanduser() / source_hash()
 
 
 def read(variant: Variant) -> Cubin | None:

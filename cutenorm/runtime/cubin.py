@@ -16,7 +16,7 @@ def source_hash() -> str:
     """Identifies the kernel source. Line endings do not count, so a checkout on any system gives the same hash."""
     files = [
         *(PACKAGE / f"{name}.py" for name in ("spec", "tiling")),
-        *sorted([*PACKAGE.glob("kernels/*.py"), *PACKAGE.glob("tuning/*.py")]),
+        *sorted([*PACKAGE.glob("kernels/**/*.py"), *PACKAGE.glob("tuning/*.py")]),
     ]
     return hashlib.sha256("".join(file.read_text(encoding="utf-8") for file in files).encode()).hexdigest()[:16]
 

@@ -9,18 +9,21 @@ import torch
 
 from ..spec import Target
 from ..tiling import Variant
+from ..tuning.pace import Memory
 from . import sources
 from .driver import Kernel
 
 
 class Device(Protocol):
     target: Target
+    memory: Memory
+    multiprocessors: int
 
     def pick(self, candidates: Sequence[Variant]) -> Variant:
         """One of several variants that give the same results, listed fastest first."""
 
-    def resident_clusters(self, variant: Variant) -> int:
-        """The size of a persistent grid."""
+    def resident_clusters(self, variant: Variant, shared_memory: int = 0) -> int:
+        """How many clusters (blocks, where there are none) run at once, if each block asks for at least that much."""
 
 
 class Card:
@@ -28,6 +31,8 @@ class Card:
         properties = torch.cuda.get_device_properties(index)
         self.target = Target.named(f"sm_{properties.major}{properties.minor}")
         self.multiprocessors: int = properties.multi_processor_count
+        kilohertz, bits = properties.memory_clock_rate, properties.memory_bus_width
+        self.memory = Memory(2 * kilohertz * bits / 8e6, properties.L2_cache_size)  # two transfers a clock
         self.kernels: dict[Variant, Kernel] = {}
         self.picked: dict[Variant, Variant] = {}
         self.lock = threading.Lock()
@@ -37,14 +42,12 @@ class Card:
             if self.picked.get(candidates[0]) not in candidates:
                 variant, cubin = sources.find(candidates)
                 if variant not in self.kernels:
-                    self.kernels[variant] = Kernel(cubin, variant.threads, variant.cluster)
+                    self.kernels[variant] = Kernel(cubin, variant.threads, variant.cluster, self.target.shared_memory)
                 self.picked[candidates[0]] = variant
             return self.picked[candidates[0]]
 
-    def resident_clusters(self, variant: Variant) -> int:
-        resident = self.kernels[variant].resident_clusters(self.multiprocessors)
-        wanted = (variant.tiling.blocks_per_sm if variant.tiling else 0) * self.multiprocessors // variant.cluster
-        return min(resident, wanted or resident)
+    def resident_clusters(self, variant: Variant, shared_memory: int = 0) -> int:
+        return self.kernels[variant].resident_clusters(self.multiprocessors, shared_memory)
 
 
 card = cache(Card)
@@ -54,7 +57,7 @@ class Recorder:
     """Notes the variants that calls on meta tensors would run on `target`, and those that could replace them."""
 
     def __init__(self, target: Target) -> None:
-        self.target = target
+        self.target, self.memory, self.multiprocessors = target, Memory(0.0, 0), 1
         self.fastest: dict[Variant, None] = {}  # dicts keep the order of first use
         self.general: dict[Variant, None] = {}
 
@@ -62,5 +65,5 @@ class Recorder:
         self.fastest[candidates[0]] = self.general[candidates[-1]] = None
         return candidates[0]
 
-    def resident_clusters(self, variant: Variant) -> int:
+    def resident_clusters(self, variant: Variant, shared_memory: int = 0) -> int:
         return 1

@@ -46,15 +46,16 @@ def driver_version() -> str:
 class Kernel:
     """A cubin, loaded into the current context for the life of the process."""
 
-    def __init__(self, cubin: Cubin, threads: int, cluster: int) -> None:
+    def __init__(self, cubin: Cubin, threads: int, cluster: int, most_shared_memory: int) -> None:
         self.threads, self.cluster, self.shared_memory = threads, cluster, cubin.shared_memory
         doing = f"loading a kernel; this driver (CUDA {driver_version()}) may be too old for the compiler that built it"
         module = checked(cuda.cuModuleLoadData(cubin.image), doing)
         self.function = checked(cuda.cuModuleGetFunction(module, cubin.symbol.encode()), doing)
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(cuda.cuFuncSetAttribute(self.function, limit, self.shared_memory), "reserving shared memory")
+        checked(cuda.cuFuncSetAttribute(self.function, limit, most_shared_memory), "allowing shared memory")
 
-    def configuration(self, grid: Grid, dependent: bool) -> Any:
+    def configuration(self, grid: Grid, dependent: bool, shared_memory: int) -> Any:
+        """Each block gets what the kernel needs, or `shared_memory` bytes if that is more."""
         if grid[0] > MAX_GRID:
             raise ValueError(f"x has too many rows: it needs {grid[0]} thread blocks, and a launch has {MAX_GRID}")
         attributes = []
@@ -66,34 +67,29 @@ class Kernel:
         if self.cluster > 1:
             attribute = cuda.CUlaunchAttribute()
             attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = (
-                self.cluster,
-                1,
-                1,
-            )
+            size = attribute.value.clusterDim
+            size.x, size.y, size.z = self.cluster, 1, 1
             attributes.append(attribute)
         config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
-        config.sharedMemBytes = self.shared_memory
+        config.sharedMemBytes = max(self.shared_memory, shared_memory)
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
-    def resident_clusters(self, multiprocessors: int) -> int:
+    def resident_clusters(self, multiprocessors: int, shared_memory: int) -> int:
         """How many clusters (blocks, where there are none) can run at once."""
+        config = self.configuration((self.cluster, 1), False, shared_memory)
         if self.cluster > 1:
-            config = self.configuration((self.cluster, 1), dependent=False)
             return checked(cuda.cuOccupancyMaxActiveClusters(self.function, config), "asking for the occupancy")
-        blocks = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(self.function, self.threads, self.shared_memory)
+        blocks = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(self.function, self.threads, config.sharedMemBytes)
         return multiprocessors * checked(blocks, "asking for the occupancy")
 
 
 class Launcher:
     """A launch with everything filled in but its addresses and stream. It belongs to one thread."""
 
-    def __init__(
-        self, kernel: Kernel, grid: Grid, dependent: bool, parameters: Sequence[Parameter], values: Sequence[float]
-    ) -> None:
+    def __init__(self, kernel: Kernel, config: Any, parameters: Sequence[Parameter], values: Sequence[float]) -> None:
         """`values` are those of the last parameters; the ones before them are the addresses."""
         codes = [code for _, code in parameters]
         addresses = len(codes) - len(values)
@@ -102,7 +98,7 @@ class Launcher:
         self.table = (ctypes.c_void_p * len(codes))(*starts)
         self.table_address = ctypes.addressof(self.table)
         self.pack = struct.Struct(f"{addresses}Q").pack_into
-        self.function, self.config, self.stream = kernel.function, kernel.configuration(grid, dependent), 0
+        self.function, self.config, self.stream = kernel.function, config, 0
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
         if stream != self.stream:

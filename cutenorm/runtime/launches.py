@@ -16,10 +16,12 @@ from ..tiling import (
     chunk_elements,
     padded_width,
     transpose_lead,
-    transpose_tile,
+    transpose_side,
 )
+from ..tuning.occupancy import block_limit, limiting_shared_memory
+from ..tuning.pace import least_nanoseconds
 from .device import Device
-from .layout import Layout, View, dtype_name
+from .layout import Layout, View, byte_span, dtype_name
 
 # The variant that stands in for all others in a bundle takes any strides over this many leading axes.
 GENERAL_AXES = 4
@@ -33,6 +35,7 @@ class Launch:
     grid: tuple[int, int]
     tensors: Sequence[str]  # whose addresses are the first parameters
     values: Mapping[str, float]  # the other parameters
+    shared_memory: int = 0  # where a block is to get more than it needs
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,13 @@ class Schedule:
 def norm_variant(base: NormSpec, layout: Layout, device: Device) -> tuple[Variant, Tiling, Layout]:
     """Picks among the exact variant, one that needs less shared memory, and the general one."""
     few_rows = tuning.has_few_rows(layout.rows, base.width)
+    static_scale = base.formula.scaling in ("number", "tensor")
 
     def candidate(layout: Layout, accesses: Sequence[Access], general: bool) -> Variant:
         operands = []
         for view, access in zip(layout.views, accesses, strict=True):
             shared = view.name in PARAMETERS and (base.kernel == "backward" or not general)
-            shared |= view.name in PARAMETER_GRADIENTS or (
-                view.name == "scale" and base.formula.scaling in ("number", "tensor")
-            )
+            shared |= view.name in PARAMETER_GRADIENTS or (view.name == "scale" and static_scale)
             operands.append(layout.operand(view, access, shared))
         spec = replace(base, operands=tuple(operands), axes=len(layout.sizes), segment_axes=layout.segment_axes)
         spec = replace(spec, long_indices=general or layout.rows > MOST_SHORT_ROWS)
@@ -93,8 +95,12 @@ def forward_schedule(
     base = NormSpec("forward", x.shape[-1], dtype_name(written.get("sum", x).dtype), formula, ())
     layout = Layout.merged(x.shape[:-1], views_of(read, written, formula.scaling))
     variant, tiling, layout = norm_variant(base, layout, device)
-    grid = (ceil_div(layout.rows, tiling.tile_rows) * tiling.cluster, 1)
-    launch = Launch(variant, grid, [view.name for view in layout.views], {**layout.values(), **numbers})
+    blocks = ceil_div(layout.rows, tiling.tile_rows) * tiling.cluster
+    fitting = ceil_div(device.resident_clusters(variant) * tiling.cluster, device.multiprocessors)
+    limit = block_limit(tiling, blocks, fitting, device.multiprocessors) if device.target.throttled else fitting
+    shared_memory = limiting_shared_memory(limit, device.target) if limit < fitting else 0
+    values = {**layout.values(), **numbers, "first_wave": device.resident_clusters(variant, shared_memory)}
+    launch = Launch(variant, (blocks, 1), [view.name for view in layout.views], values, shared_memory)
     return Schedule([launch], dependent_launch=None if tuning.has_few_rows(layout.rows, base.width) else True)
 
 
@@ -106,6 +112,16 @@ def partials_view(name: str, gradient: Tensor, shape: Sequence[int], segments: S
     for position, axis in enumerate(order):
         strides[axis] = math.prod(shape[later] for later in order[position + 1 :])
     return View(name, "float32", tuple(strides), 4, written=True, access=Access.VECTOR)
+
+
+def persistent_clusters(variant: Variant, device: Device) -> int:
+    resident = device.resident_clusters(variant)
+    return min(resident, variant.blocks_per_sm * device.multiprocessors // variant.cluster or resident)
+
+
+def traffic(tensors: Mapping[str, Tensor]) -> int:
+    """The fewest bytes that DRAM moves for them. An expanded tensor counts once."""
+    return sum(min(byte_span(tensor), tensor.numel() * tensor.element_size()) for tensor in tensors.values())
 
 
 def backward_schedule(
@@ -128,8 +144,12 @@ def backward_schedule(
     base = NormSpec("backward", width, dtype_name(read["x"].dtype), formula, ())
     variant, tiling, layout = norm_variant(base, Layout.merged(shape, views, segments), device)
 
-    splits = max(1, min(device.resident_clusters(variant) // layout.segments, ceil_div(layout.rows, tiling.tile_rows)))
-    pitch, values = padded_width(width, tiling), {**layout.values(), **numbers}
+    resident, tiles = persistent_clusters(variant, device), ceil_div(layout.rows, tiling.tile_rows)
+    splits, pitch = max(1, min(resident // layout.segments, tiles)), padded_width(width, tiling)
+    one_wave = layout.segments <= resident  # a later wave would start its timetable afresh, with the DRAM to itself
+    many_streams = layout.segments > 1 or "gate" in read
+    time = least_nanoseconds(traffic(read), traffic(written), many_streams, device.memory) if one_wave else 0.0
+    values = {**layout.values(), **numbers, "tile_nanoseconds": time / tiles}
     for name in gradients:
         for axis in range(layout.segment_axes):
             values[f"{name}_stride{axis}"] *= 4 * splits * pitch
@@ -163,7 +183,7 @@ def transpose_schedule(x: Tensor, device: Device) -> Schedule:
     padded = layout.padded(GENERAL_AXES)
     variant = device.pick([fastest, Variant(TransposeSpec(size, False, len(padded.sizes)), device.target)])
     assert isinstance(variant.spec, TransposeSpec)
-    layout, (rows, columns) = layout if variant == fastest else padded, transpose_tile(variant.spec)
+    layout, side = layout if variant == fastest else padded, transpose_side(variant.spec)
     values = {**layout.values(), "height": height, "width": width, "row_stride": row_stride}
-    tiles = ceil_div(height + transpose_lead(variant.spec), rows) * ceil_div(width, columns)
+    tiles = ceil_div(height + transpose_lead(variant.spec), side) * ceil_div(width, side)
     return Schedule([Launch(variant, (layout.rows * tiles, 1), ["x", "y"], values)])

@@ -48,9 +48,6 @@ class OverlapGuard:
 
     def check(self, destination: Tensor, other: Tensor) -> None:
         gap = other.data_ptr() - destination.data_ptr()
-        if (
-            -self.other_span < gap < self.span
-            and not (gap == 0 and self.may_alias)
-            and not interleaved(destination, other)
-        ):
+        meets = -self.other_span < gap < self.span and not (gap == 0 and self.may_alias)
+        if meets and not interleaved(destination, other):
             raise ValueError(f"{self.names[0]} is written to, but it overlaps {self.names[1]}")

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -60,7 +59,10 @@ class Operation:
 def launcher_for(launch: Launch, dependent: bool | None, device: int) -> Launcher | SelectiveLauncher:
     parameters, kernel = launch.variant.spec.parameters(), card(device).kernels[launch.variant]
     values = [launch.values[name] for name, _ in parameters[len(launch.tensors) :]]
-    launcher = partial(Launcher, kernel, launch.grid, parameters=parameters, values=values)
+
+    def launcher(early: bool) -> Launcher:
+        return Launcher(kernel, kernel.configuration(launch.grid, early, launch.shared_memory), parameters, values)
+
     if dependent is False or not launch.variant.target.dependent_launch:
         return launcher(False)
     return launcher(True) if dependent else SelectiveLauncher(launcher(True), launcher(False))

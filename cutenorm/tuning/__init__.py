@@ -1,6 +1,7 @@
 """The rules that pick a tiling: a pure function of the spec and the target.
 
-The figures in this package are times over a copy's on an H200, in bf16, from scripts/sweep.py.
+The figures in this package are times over a copy's, in bf16, on an H200 unless another card is named.
+scripts/sweep.py times the alternatives.
 """
 
 from ..spec import Access, NormSpec, Target

@@ -8,8 +8,11 @@ from ..tiling import Tiling, chunk_elements
 from .teams import best_team, row_bytes, team, whole_warps, wide_team
 
 FEW_ELEMENTS = 2**19  # up to here a launch is one wave of blocks, and only its latency counts
-# Asking for rows this far ahead keeps DRAM's reads in order: 1.04 -> 0.99 at width 4096. 10 MB ahead is slower again.
-LOOKAHEAD_BYTES = 4 * 2**20
+# Asking for rows this far ahead keeps DRAM's reads in order: 1.03 -> 1.00 with an add at width 4096. On an H100, lines
+# that are asked for further ahead are evicted before their use: 4 MiB took 1.02, and 8 MiB 1.15.
+LOOKAHEAD_BYTES = 5 * 2**19
+# While the previous kernel runs. At 1024 x 4096, 4 MiB took 0.84 and 6 MiB 0.86; with an add on an H100, 0.92 and 0.90.
+PREFETCHED_BYTES, PREFETCHED_BYTES_WITH_ADD = 4 * 2**20, 6 * 2**20
 REGISTERS = 2**16  # of an SM
 
 
@@ -38,21 +41,34 @@ def for_few_rows(spec: NormSpec, tiling: Tiling) -> Tiling:
     return replace(tiling, groups=groups, early_parameters=early, blocks_per_sm=1, prefetched_tiles=FEW_ELEMENTS)
 
 
-def for_many_rows(spec: NormSpec, tiling: Tiling) -> Tiling:
+def with_few_blocks(spec: NormSpec, tiling: Tiling) -> Tiling | None:
+    """For an add. With 64 KB of rows on an SM at a time, 1024 x 4096 took 0.94; with as many as fit, 1.06."""
+    blocks = min(64 * 1024 * tiling.cluster // (row_bytes(spec) * tiling.tile_rows), 1536 // tiling.threads)
+    if blocks < 2 or tiling.chunks > 4:
+        return None
+    row_registers = 12 * tiling.chunks * tiling.rows_per_thread
+    early = parameter_registers(spec, tiling) + row_registers + 16 <= REGISTERS // (blocks * tiling.threads)
+    return replace(tiling, early_parameters=early, blocks_per_sm=blocks, few_blocks=tiling.cluster == 1)
+
+
+def for_many_rows(spec: NormSpec, target: Target, tiling: Tiling) -> Tiling:
     early = parameter_registers(spec, tiling) <= 32 and tiling.threads_per_row <= 512
     if spec.width % tiling.chunk:
         # Shifted rows already wait in shared memory. Left to itself, the compiler spills to reach 40 registers.
         return replace(tiling, blocks_per_sm=max(1, (1152 if tiling.chunks < 4 else 768) // tiling.threads))
     if tiling.chunks > 6:  # staging frees the registers for a second block on each SM: 1.39 -> 1.06 at width 262144
         return replace(tiling, stages=1, early_parameters=early, blocks_per_sm=2)
-    if not spec.formula.center:  # FP8 output: 1.01 from registers, 0.98 staged
-        return replace(tiling, stages=int(spec.has("q")), early_parameters=early)
+    if target.throttled and spec.has("residual") and not spec.has("q") and (few := with_few_blocks(spec, tiling)):
+        return few
+    if not spec.formula.center:  # from registers, the weight is loaded late: 1.09 at 512 x 4096, against 0.82 staged
+        return replace(tiling, stages=int(not spec.has("gate")), early_parameters=early)
     if tiling.chunks == 1 or any(map(spec.has, ("residual", "gate", "q"))):
         return tiling
     # Two rows share each load of the weight and bias: 1.04 -> 1.00 at 16384 x 4096, and 1.24 -> 1.01 at 1024 rows.
     exact = tiling.columns_per_round == spec.width
     if (early and exact) or tiling.cluster > 1:
-        return replace(tiling, rows_per_thread=2, stages=1, early_parameters=early)
+        staged = tiling.cluster > 1 or spec.row_dtype != "float32"  # fp32 took 1.00 staged, and 0.99 from registers
+        return replace(tiling, rows_per_thread=2, stages=int(staged), early_parameters=early)
     if tiling.chunks < 4:  # at 4096 x 768, 1.28 with late parameters and 1.03 with early ones
         return replace(tiling, rows_per_thread=2, early_parameters=exact and tiling.threads <= 256)
     return tiling
@@ -60,9 +76,10 @@ def for_many_rows(spec: NormSpec, tiling: Tiling) -> Tiling:
 
 def with_prefetch(spec: NormSpec, tiling: Tiling) -> Tiling:
     """Looking ahead costs 3% where reads outnumber writes (a gate, FP8 output), and 3% on the widest rows."""
-    tiles = max(1, LOOKAHEAD_BYTES // (row_bytes(spec) * tiling.tile_rows))
+    tile = row_bytes(spec) * tiling.tile_rows
     ahead = row_bytes(spec) <= row_bytes(spec, written=True) and tiling.chunks <= 6
-    return replace(tiling, prefetched_tiles=tiles * (2 if spec.has("residual") else 1), lookahead=tiles * ahead)
+    prefetched = PREFETCHED_BYTES_WITH_ADD if spec.has("residual") else PREFETCHED_BYTES
+    return replace(tiling, prefetched_tiles=max(1, prefetched // tile), lookahead=LOOKAHEAD_BYTES // tile * ahead)
 
 
 def forward_tilings(spec: NormSpec, target: Target, few_rows: bool) -> Iterator[Tiling]:
@@ -73,5 +90,6 @@ def forward_tilings(spec: NormSpec, target: Target, few_rows: bool) -> Iterator[
         yield for_few_rows(spec, tiling)
     else:
         tiling = replace(tiling, groups=whole_warps(tiling, 128 // tiling.threads_per_row))
-        yield with_prefetch(spec, for_many_rows(spec, replace(tiling, rows_per_thread=1 + (tiling.chunks == 1))))
+        paired = replace(tiling, rows_per_thread=1 + (tiling.chunks == 1))
+        yield with_prefetch(spec, for_many_rows(spec, target, paired))
         yield with_prefetch(spec, tiling)

@@ -44,8 +44,8 @@ def best_team(spec: NormSpec, chunk_counts: range, idle_cost: float) -> Tiling:
         threads = tiling.threads_per_row * whole_warps(tiling, 1)
         if tiling.chunks == 1 and width > 128:
             return False  # the reduction outweighs so little work: 1.47 against 1.13 for LayerNorm at width 3200
-        if spec.kernel == "backward":
-            return threads <= (512 if tiling.chunks < 3 else 256)
+        if spec.kernel == "backward":  # at width 5120, 320 threads took 1.01 (1.48 at 819 rows), and 224 1.00 (1.27)
+            return threads <= (512 if tiling.chunks < 3 and spec.has("gate") else 256)
         # A quantised block of 128 elements must lie within one warp.
         return threads <= 512 and (width % QUANT_BLOCK > 0 or tiling.lanes * chunk >= QUANT_BLOCK)
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ..spec import NormSpec
 from ..tiling import WARP, Tiling, power_of_two
-from .forward import LOOKAHEAD_BYTES
 from .teams import row_bytes
 
 TILE_BYTES = 48 * 1024  # twice that took 1.26 at width 768, against 1.15
+LOOKAHEAD_BYTES = {"forward": 8 * 2**20, "backward": 9 * 2**19}  # the backward at width 96: 1.66 -> 1.41
 
 
 def transposed_tilings(spec: NormSpec, plain: Tiling) -> Iterator[Tiling]:
@@ -25,5 +25,5 @@ def transposed_tilings(spec: NormSpec, plain: Tiling) -> Iterator[Tiling]:
         tiling = replace(tiling, rows_per_thread=1 + paired, patches=3, blocks_per_sm=blocks, early_parameters=False)
     for rows in (64, 32, 16, 8) if 64 * row_bytes(spec) <= TILE_BYTES else (32, 16, 8):
         tiled = replace(tiling, passes=max(1, rows // (groups * tiling.rows_per_thread)))
-        ahead = forward * 2 * LOOKAHEAD_BYTES // (row_bytes(spec) * tiled.tile_rows)
-        yield replace(tiled, prefetched_tiles=ahead, lookahead=ahead)
+        ahead = 0 if spec.segment_axes else LOOKAHEAD_BYTES[spec.kernel] // (row_bytes(spec) * tiled.tile_rows)
+        yield replace(tiled, prefetched_tiles=ahead * forward, lookahead=ahead)

@@ -1,0 +1,24 @@
+"""How many of a forward's blocks may share an SM. A launch enforces it with shared memory that it leaves unused."""
+
+from ..spec import Target
+from ..tiling import Tiling, ceil_div
+
+RESERVED_BYTES, GRANULE_BYTES = 1024, 128  # of shared memory, for each block
+
+
+def block_limit(tiling: Tiling, blocks: int, fitting: int, multiprocessors: int) -> int:
+    """For a grid of `blocks`, of which an SM has room for `fitting`.
+
+    The next launch's blocks move in while this one runs. If only some of them find room, the rest crowd onto the SMs
+    that end first: an add at 365 x 2880 took 1.28 that way.
+    """
+    even_share = ceil_div(blocks, multiprocessors)
+    if 2 * even_share <= fitting:
+        return fitting
+    limit = min(fitting, tiling.blocks_per_sm) if tiling.few_blocks else fitting
+    return min(limit, even_share) if tiling.cluster <= 2 else limit  # larger clusters leave some SMs idle
+
+
+def limiting_shared_memory(limit: int, target: Target) -> int:
+    """The least that keeps a further block out, which leaves the most for the L1 cache."""
+    return (target.shared_memory + RESERVED_BYTES) // (limit + 1) - RESERVED_BYTES + GRANULE_BYTES
