@@ -57,13 +57,12 @@ class Case:
     @property
     def group(self) -> str:
         direction = "backward" if self.backward else "forward"
-        if self in CORE:
+        if self in CORE or self in HELD_OUT:
             return f"{direction}, {self.size}"
         if self.dtype != "bfloat16" and self.op != "transpose":
             return f"fp16 and fp32, {direction}"
-        return {"channels": "dim=1", "transpose": "transpose", "add": "fused add"}.get(
-            self.norm, "adaLN, per-head, gated"
-        ) + f", {direction}"
+        families = {"channels": "dim=1", "transpose": "transpose", "add": "fused add"}
+        return f"{families.get(self.norm, 'adaLN, per-head, gated')}, {direction}"
 
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of x, and of the weight."""
@@ -121,3 +120,10 @@ FEATURES = [
     *(Case(op, 16384, 4096, dtype) for dtype in ("float16", "float32") for op in ("rms", "ln", "rms_bwd", "ln_bwd")),
 ]
 ALL = CORE + FEATURES
+
+# No tiling rule was drawn from these widths. Once one is, move its width to scripts/sweep.py and pick another.
+HELD_OUT_WIDTHS = [320, 1600, 1920, 3001, 4352, 5632, 9216, 14336, 24576]
+HELD_OUT = [
+    *(Case("rms", 8, width) for width in HELD_OUT_WIDTHS),
+    *(Case(op, 2**26 // width, width) for op in ("rms", "ln", "rms_bwd", "ln_bwd") for width in HELD_OUT_WIDTHS),
+]

@@ -1,11 +1,7 @@
 """Whole models before and after `patch`, beside Liger's norm: `python -m perf.models`. It needs transformers."""
 
 import itertools
-import multiprocessing
-import os
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,9 +13,9 @@ from cutenorm.timing import device_time
 from . import results
 from .latency import host_times
 from .report import times_table
+from .turns import Measurement, workers
 
 LAYERS, DECODE_BATCH, PROMPT, TRAIN_SHAPE = 2, 16, 128, (8, 512)
-NORMS = ("original", "patched", "Liger")
 Step = Callable[[], Any]
 
 
@@ -50,6 +46,9 @@ def use_liger(model: Any) -> None:
     for module in model.modules():
         if hasattr(module, "variance_epsilon"):
             module.__class__ = type("LigerNorm", (torch.nn.Module,), {"forward": forward})
+
+
+NORMS: dict[str, Callable[[Any], object]] = {"original": id, "patched": cutenorm.patch, "Liger": use_liger}
 
 
 def decode_step(name: str, model: Any, run: Any) -> Step:
@@ -89,21 +88,20 @@ def training_step(name: str, model: Any, run: Any) -> Step:
     return step
 
 
-def measure(all_compiled: Any, gpu: Any, mode: str, name: str, kind: str, norm: str) -> dict[str, float]:
-    try:
-        model = build(name)
-        {"original": id, "patched": cutenorm.patch, "Liger": use_liger}[norm](model)  # type: ignore[operator]
-        make = decode_step if kind == "decode" else training_step
-        step = make(name, model, model if mode == "eager" else torch.compile(model, dynamic=False))
-        step()
-        torch.cuda.synchronize()
-    finally:
-        all_compiled.wait()
-    with gpu:
+def prepare(mode: str, name: str, kind: str, norm: str) -> Measurement:
+    model = build(name)
+    NORMS[norm](model)
+    make = decode_step if kind == "decode" else training_step
+    step = make(name, model, model if mode == "eager" else torch.compile(model, dynamic=False))
+    step()
+
+    def measure() -> dict[str, float]:
         times = host_times({mode: step}, 3 if kind == "decode" else 1)
-        return times | (
-            {f"{mode}, in a CUDA graph": device_time([step])} if (kind, mode) == ("decode", "eager") else {}
-        )
+        if (kind, mode) == ("decode", "eager"):
+            times["eager, in a CUDA graph"] = device_time([step])
+        return times
+
+    return measure
 
 
 def models_table(measured: dict[str, dict[str, float]]) -> str:
@@ -113,16 +111,11 @@ def models_table(measured: dict[str, dict[str, float]]) -> str:
 def main() -> None:
     output = results.output_folder(__doc__)
     results.require_gpu()
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    jobs, context = (
-        list(itertools.product(("Llama", "T5"), ("decode", "training"), NORMS)),
-        multiprocessing.get_context("spawn"),
-    )
+    jobs = list(itertools.product(("Llama", "T5"), ("decode", "training"), NORMS))
     measured: dict[str, dict[str, float]] = {}
-    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        work = partial(measure, manager.Barrier(len(jobs)), manager.Lock())
+    with workers(len(jobs)) as submit:
         for mode in ("eager", "compiled"):
-            for (name, kind, norm), future in [(job, pool.submit(work, mode, *job)) for job in jobs]:
+            for (name, kind, norm), future in [(job, submit(prepare, mode, *job)) for job in jobs]:
                 if future.exception():
                     print(f"{name} {kind}, {mode}, with the {norm} norm failed: {future.exception()!r:.500}")
                     continue

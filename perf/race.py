@@ -1,12 +1,13 @@
 """Races cutenorm against a copy and every installed peer: `python -m perf.race`. docs/performance.md has the method."""
 
 import argparse
-import multiprocessing
+import math
 import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,16 @@ from cutenorm.accuracy import Expected, error_over_bound
 from cutenorm.timing import capture_stream, copy_time, device_time, input_sets
 
 from . import results
-from .cases import ALL, FP8_SCALE, Case
+from .cases import ALL, FP8_SCALE, HELD_OUT, Case
 from .contenders import CONTENDERS, OURS, Forward, prepared
-from .report import tables
+from .report import Row, case_of, tables
+from .turns import Measurement, workers
 
+PROCESSES = min(15, os.cpu_count() or 1)
+ROUNDS = 2  # each contender keeps its faster one: now and then a card is 10% slower for a tenth of a second
 COLOURS = re.compile(r"\x1b\[\d+m")
 # Peers round in other places, so they are only held to computing the same function: this much relative error.
-PEER_ERROR = {"fp8": 0.07, "other": 0.03}
+PEER_ERROR, PEER_ERROR_IN_FP8 = 0.03, 0.07
 
 
 def expected_outputs(case: Case, tensors: dict[str, Tensor]) -> list[Expected]:
@@ -36,12 +40,9 @@ def expected_outputs(case: Case, tensors: dict[str, Tensor]) -> list[Expected]:
     expected = case.reference().expected(moved)
     if case.op == "fp8":
         return [Expected((expected["y"].value / FP8_SCALE).clamp(-448, 448), expected["y"].margin / FP8_SCALE)]
-    names = (
-        [f"d{name}" for name in tensors if f"d{name}" in expected]
-        if case.backward
-        else ["y", "sum"][: 1 + (case.op == "add")]
-    )
-    return [expected[name] for name in names]
+    if case.backward:
+        return [expected[f"d{name}"] for name in tensors if f"d{name}" in expected]
+    return [expected["y"], expected["sum"]] if case.op == "add" else [expected["y"]]
 
 
 def check(name: str, case: Case, outputs: Any, expected: Sequence[Expected]) -> None:
@@ -50,9 +51,8 @@ def check(name: str, case: Case, outputs: Any, expected: Sequence[Expected]) -> 
         if name == OURS:
             right = error_over_bound(output, wanted) <= 1
         else:
-            right = (output.double() - wanted.value).norm() <= PEER_ERROR.get(
-                case.op, PEER_ERROR["other"]
-            ) * wanted.value.norm()
+            allowed = PEER_ERROR_IN_FP8 if case.op == "fp8" else PEER_ERROR
+            right = (output.double() - wanted.value).norm() <= allowed * wanted.value.norm()
         if not right:
             raise ArithmeticError(f"{name} is wrong on {case}")
 
@@ -76,7 +76,7 @@ class Heat:
     def __init__(self, case: Case, names: Sequence[str]) -> None:
         self.case = case
         self.failures: dict[str, str] = {}
-        warmed = {name: attempt(name, self.failures, lambda name=name: self.warm(name)) for name in names}
+        warmed = {name: attempt(name, self.failures, partial(self.warm, name)) for name in names}
         self.forwards: dict[str, Forward] = {name: forward for name, forward in warmed.items() if forward}
         torch.cuda.empty_cache()
 
@@ -86,71 +86,58 @@ class Heat:
             prepared(name, self.case, forward, self.case.inputs())()
         return forward
 
-    def time(
-        self, name: str, sets: Sequence[dict[str, Tensor]], expected: Sequence[Expected], checked: dict[str, Tensor]
-    ) -> float:
-        own = {key: tensor.clone() for key, tensor in checked.items()}  # some contenders work in place
+    def verified(self, name: str, tensors: dict[str, Tensor], expected: Sequence[Expected]) -> bool:
+        own = {key: tensor.clone() for key, tensor in tensors.items()}  # some contenders work in place
         check(name, self.case, prepared(name, self.case, self.forwards[name], own)(), expected)
-        return round(device_time([prepared(name, self.case, self.forwards[name], tensors) for tensors in sets]), 3)
+        return True
 
-    def run(self) -> dict[str, Any]:
-        case, checked = self.case, self.case.inputs()
-        expected, sets = expected_outputs(case, checked), [case.inputs() for _ in range(input_sets(case.bytes_moved))]
-        copy = copy_time(case.bytes_moved)
-        times = {
-            name: attempt(name, self.failures, lambda name=name: self.time(name, sets, expected, checked))
-            for name in self.forwards
-        }
-        times = {name: time for name, time in times.items() if time}
-        return {**asdict(case), "copy_us": round(copy, 3), "us": times, "failures": self.failures}
+    def time(self, name: str, sets: Sequence[dict[str, Tensor]]) -> float:
+        return device_time([prepared(name, self.case, self.forwards[name], tensors) for tensors in sets])
 
-
-def run_share(cases: Sequence[Case], names: Sequence[str], all_compiled: Any, gpu: Any) -> list[dict[str, Any]]:
-    """Workers compile side by side, which is most of the work, and then take turns on the GPU."""
-    with torch.cuda.stream(capture_stream()):
-        try:
-            heats = [Heat(case, names) for case in cases]
-            torch.cuda.synchronize()
-        finally:
-            all_compiled.wait()
-        with gpu:
-            rows = [heat.run() for heat in heats]
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
-    return rows
+    def run(self) -> Row:
+        case, sets = self.case, [self.case.inputs() for _ in range(input_sets(self.case.bytes_moved))]
+        verify = partial(self.verified, tensors=sets[0], expected=expected_outputs(case, sets[0]))
+        right = [name for name in self.forwards if attempt(name, self.failures, partial(verify, name))]
+        copy, times = math.inf, dict.fromkeys(right, math.inf)
+        for _ in range(ROUNDS):
+            copy = min(copy, copy_time(case.bytes_moved))
+            for name in right:
+                times[name] = min(times[name], attempt(name, self.failures, partial(self.time, name, sets)) or math.inf)
+        finished = {name: round(time, 3) for name, time in times.items() if time < math.inf}
+        return {**asdict(case), "copy_us": round(copy, 3), "us": finished, "failures": self.failures}
 
 
-def race(cases: Sequence[Case], names: Sequence[str], workers: int) -> list[dict[str, Any]]:
-    workers, context, rows = min(workers, len(cases)), multiprocessing.get_context("spawn"), []
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    with (
-        context.Manager() as manager,
-        ProcessPoolExecutor(workers, context) as pool,
-        tqdm(total=len(cases), unit="case") as bar,
-    ):
-        all_compiled, gpu = manager.Barrier(workers), manager.Lock()
-        for share in as_completed(
-            [pool.submit(run_share, cases[first::workers], names, all_compiled, gpu) for first in range(workers)]
-        ):
+def prepare_share(cases: Sequence[Case], names: Sequence[str]) -> Measurement:
+    torch.cuda.set_stream(capture_stream())
+    heats = [Heat(case, names) for case in cases]
+    return lambda: [heat.run() for heat in heats]
+
+
+def race(cases: Sequence[Case], names: Sequence[str], processes: int = PROCESSES) -> list[Row]:
+    count, rows = min(processes, len(cases)), []
+    with workers(count) as submit, tqdm(total=len(cases), unit="case") as bar:
+        for share in as_completed([submit(prepare_share, cases[first::count], names) for first in range(count)]):
             rows += share.result()
             bar.update(len(share.result()))
-    return sorted(rows, key=lambda row: cases.index(Case(row["op"], row["rows"], row["width"], row["dtype"])))
+    return sorted(rows, key=lambda row: cases.index(case_of(row)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--match", default="", help="a regular expression that picks cases, such as '^ln '")
+    parser.add_argument("--held-out", action="store_true", help="race on widths that the tiling rules never saw")
     parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], default=list(CONTENDERS)[1:])
-    parser.add_argument("--workers", type=int, default=min(15, os.cpu_count() or 1))
+    parser.add_argument("--workers", type=int, default=PROCESSES)
     parser.add_argument("--output", type=Path, help="a folder for the JSON; a full race goes to perf/results")
     arguments = parser.parse_args()
-    cases = [case for case in ALL if re.search(arguments.match, str(case))]
+    kind, every_case = ("held-out", HELD_OUT) if arguments.held_out else ("race", ALL)
+    cases = [case for case in every_case if re.search(arguments.match, str(case))]
     if not cases:
         parser.error(f"--match {arguments.match!r} picks no case")
     results.require_gpu()
     rows = race(cases, [OURS, *arguments.peers], arguments.workers)
-    if arguments.output or (cases == ALL and arguments.peers == parser.get_default("peers")):
-        print("Saved", results.save("race", {"cases": rows}, arguments.output or results.FOLDER))
+    if arguments.output or (cases == every_case and arguments.peers == parser.get_default("peers")):
+        print("Saved", results.save(kind, {"cases": rows}, arguments.output or results.FOLDER))
     print(*tables(rows), sep="\n\n")
 
 

@@ -11,6 +11,7 @@ from .contenders import CONTENDERS, OURS
 from .latency import latency_table
 from .models import models_table
 from .report import Row, case_of, case_table, summary_table
+from .scaling import scaling_table
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "docs/performance.md"]
@@ -26,6 +27,8 @@ def recorded_tables() -> dict[str, str]:
             rows = recorded["cases"]
             tables[path.stem], tables[f"{path.stem} summary"] = case_table(rows), summary_table(rows)
             tables[f"{path.stem} headline"] = summary_table([row for row in rows if case_of(row) in CORE])
+        elif "steps" in recorded:
+            tables[path.stem] = scaling_table(recorded["steps"])
         else:
             tables[path.stem] = (latency_table if path.stem.startswith("latency") else models_table)(recorded["us"])
     return tables

@@ -6,7 +6,6 @@ recorded it also times every case again.
 
 import argparse
 import json
-import os
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -95,7 +94,7 @@ def main() -> None:
         recorded = results.load(path)
         print(f"\n{recorded_summary(recorded)}")
         if torch.cuda.is_available() and recorded["card"] == torch.cuda.get_device_name():
-            passed &= compare_timings(race(ALL, [OURS], min(15, os.cpu_count() or 1)), recorded["cases"])
+            passed &= compare_timings(race(ALL, [OURS]), recorded["cases"])
     raise SystemExit(
         0 if passed else "A kernel has regressed. If that is meant, run with --update or record a new race."
     )

@@ -28,13 +28,9 @@ def lead(row: Row) -> float | None:
 
 def case_table(rows: Sequence[Row]) -> str:
     def cell(row: Row, name: str) -> str:
-        return (
-            f"{row['us'][name] / row['copy_us']:.2f}"
-            if name in row["us"]
-            else "fails"
-            if name in row["failures"]
-            else ""
-        )
+        if name in row["us"]:
+            return f"{row['us'][name] / row['copy_us']:.2f}"
+        return "fails" if name in row["failures"] else ""
 
     names = [name for name in CONTENDERS if any(cell(row, name) for row in rows)]
     lines = [[case_of(row), f"{row['copy_us']:.1f}", *(cell(row, name) for name in names)] for row in rows]

@@ -19,26 +19,27 @@ from cutenorm.runtime import plan, sources
 from cutenorm.runtime.resources import registers_and_spills
 from cutenorm.spec import NormSpec, Target
 from cutenorm.tables import table
-from cutenorm.tiling import Tiling, Variant, shared_memory_bound
+from cutenorm.tiling import WARP, Tiling, Variant, shared_memory_bound
 from cutenorm.timing import capture_stream, copy_time, device_time, input_sets
+from cutenorm.tuning import pace
 from cutenorm.tuning.teams import team, whole_warps
-from perf.cases import ALL, Case
+from perf.cases import ALL, HELD_OUT_WIDTHS, Case
 from perf.contenders import call_of, variants_of
 from perf.results import current_target, require_gpu
 
-# The rules were drawn from these widths, and checked on the others.
+# The rules were drawn from these widths.
 WIDTHS = [
-    64, 128, 256, 384, 512, 576, 768, 896, 1000, 1024, 1152, 1280, 1536, 2048, 2049, 2304, 2560, 2880, 3072, 3584, 4096,
-    4097, 5120, 6144, 7168, 8192, 11111, 12288, 16384, 20480, 32768, 65536,
+    64, 128, 192, 256, 384, 512, 576, 640, 768, 896, 960, 1000, 1024, 1152, 1280, 1408, 1536, 1792, 2048, 2049, 2304,
+    2560, 2880, 3072, 3200, 3584, 3840, 4096, 4097, 4608, 5001, 5120, 5376, 6144, 6656, 7168, 8192, 10240, 11111, 12288,
+    16384, 18432, 20480, 32768, 65536,
 ]  # fmt: skip
-HELD_OUT = [192, 640, 960, 1408, 1792, 3200, 3840, 4608, 5001, 5376, 6656, 10240, 18432]
 
 
 def fits(variant: Variant) -> bool:
     tiling, spec = variant.tiling, variant.spec
     assert tiling is not None and isinstance(spec, NormSpec)
     shared_memory = shared_memory_bound(spec, tiling) * max(1, tiling.blocks_per_sm)
-    complete = tiling.threads % 32 == 0 and (tiling.groups <= 16 or tiling.groups % 16 == 0)
+    complete = tiling.threads % WARP == 0 and (tiling.groups <= 16 or tiling.groups % 16 == 0)
     resident = tiling.threads <= 1024 and tiling.threads * tiling.blocks_per_sm <= 2048 and tiling.blocks_per_sm <= 32
     return complete and resident and shared_memory <= variant.target.shared_memory
 
@@ -71,9 +72,8 @@ def sweep(cases: Sequence[Case], target: Target, output: Path) -> list[dict[str,
     tried = {}
     for case, variants in needed.items():
         usual = variants[case.backward]
-        tried[case] = list(
-            dict.fromkeys([usual, *filter(fits, (replace(usual, tiling=tiling) for tiling in neighbours(case, usual)))])
-        )
+        others = [replace(usual, tiling=tiling) for tiling in neighbours(case, usual)]
+        tried[case] = list(dict.fromkeys([usual, *filter(fits, others)]))
     everything = list(dict.fromkeys(itertools.chain(*tried.values(), *needed.values())))
     used = on_all_cores(compile_variant, everything)
     rows, anchor = [], torch.cuda.CUDAGraph()
@@ -100,16 +100,15 @@ def neighbours(case: Case, usual: Variant) -> Iterator[Tiling]:
         groups = tiling.groups if case.backward else tiling.threads // other.threads_per_row
         yield replace(other, groups=whole_warps(other, groups))
     yield replace(tiling, early_parameters=not tiling.early_parameters)
+    yield replace(tiling, rows_per_thread=3 - min(2, tiling.rows_per_thread))
     if case.backward:
-        yield from (replace(tiling, stages=stages, staggered=False) for stages in (2, 3, 4))
-        yield replace(tiling, stages=2, staggered=True)
-        yield from (
-            replace(tiling, groups=tiling.groups + more * 32 // tiling.lanes) for more in (-1, 1) if tiling.groups > 2
-        )
+        yield from (replace(tiling, stages=tiling.stages + more) for more in (-1, 1) if tiling.stages > 2)
+        step = WARP // tiling.lanes
+        yield from (replace(tiling, groups=tiling.groups + more) for more in (-step, step) if tiling.groups + more > 0)
     else:
-        yield replace(tiling, rows_per_thread=3 - min(2, tiling.rows_per_thread))
         yield replace(tiling, stages=1 - tiling.stages)
-        yield replace(tiling, lookahead=0 if tiling.lookahead else tiling.prefetched_tiles)
+        yield from (replace(tiling, lookahead=tiling.lookahead * factor) for factor in (0, 2))
+        yield replace(tiling, few_blocks=False)
 
 
 def summary(rows: Sequence[dict[str, Any]]) -> str:
@@ -129,14 +128,20 @@ def main() -> None:
     )
     parser.add_argument("--widths", nargs="+", type=int, default=WIDTHS)
     parser.add_argument(
-        "--held-out", dest="widths", action="store_const", const=HELD_OUT, help="widths that the rules did not see"
+        "--held-out",
+        dest="widths",
+        action="store_const",
+        const=HELD_OUT_WIDTHS,
+        help="widths that the rules did not see",
     )
     parser.add_argument(
         "--elements", nargs="+", type=int, default=[1, 2**17, 2**22, 2**26], help="in x; they give the row counts"
     )
+    parser.add_argument("--share", type=float, default=pace.SHARE, help="of the peak bandwidth, for a backward's pace")
     parser.add_argument("--output", type=Path, default=Path("sweep.jsonl"))
     arguments = parser.parse_args()
     require_gpu()
+    pace.SHARE = arguments.share
     sizes = itertools.product(arguments.ops, arguments.widths, arguments.elements)
     cases = list(dict.fromkeys(Case(op, max(1, elements // width), width) for op, width, elements in sizes))
     print(summary(sweep(cases, current_target(), arguments.output)))
