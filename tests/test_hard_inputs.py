@@ -5,6 +5,9 @@ import torch
 
 import cutenorm
 from cutenorm.accuracy import Reference
+from perf.cases import Case
+from perf.contenders import call_of
+from perf.scaling import workspace_bytes
 
 from .helpers import (
     BF16,
@@ -231,13 +234,6 @@ def test_the_forward_saves_the_sum_the_weight_and_the_statistics(device):
 
 @pytest.mark.gpu
 def test_the_workspace_does_not_grow_with_the_rows():
-    def workspace(rows):
-        x, weight = randn(rows, 2048, device="cuda", grad=True), randn(2048, device="cuda", grad=True)
-        y = cutenorm.rmsnorm(x, weight)
-        torch.cuda.reset_peak_memory_stats()
-        gradients = torch.autograd.grad(y, [x, weight], x.detach(), retain_graph=True)
-        stats = torch.cuda.memory_stats()
-        assert len(gradients) == 2
-        return stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
-
-    assert 0 < workspace(8192) == workspace(81920)
+    calls = [call_of(Case("ln_bwd", rows, 2048), "cuda") for rows in (1, 80, 8192, 81920)]
+    (size,) = {workspace_bytes(call) for call in calls}
+    assert size > 0

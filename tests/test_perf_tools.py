@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from perf import redraw, regression, results
-from perf.cases import ALL
+from perf.cases import ALL, HELD_OUT
 from perf.report import case_of
+from scripts import sweep
 
 from .helpers import ROOT
 
@@ -53,6 +54,12 @@ def test_a_recorded_race_has_every_case_and_is_marked_when_stale(card):
     recorded = results.load(results.FOLDER / f"race-{card}.json")
     assert [case_of(row) for row in recorded["cases"]] == ALL
     assert "STALE" in regression.recorded_summary(recorded | {"source": "other"})
+
+
+def test_the_held_out_race_has_every_case_and_no_swept_width():
+    recorded = results.load(results.FOLDER / "held-out-h200.json")
+    assert [case_of(row) for row in recorded["cases"]] == HELD_OUT
+    assert not {case.width for case in HELD_OUT} & {*sweep.WIDTHS, *(case.width for case in ALL)}
 
 
 @pytest.mark.parametrize("page", redraw.PAGES, ids=lambda page: page.name)

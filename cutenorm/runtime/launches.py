@@ -145,7 +145,8 @@ def backward_schedule(
     variant, tiling, layout = norm_variant(base, Layout.merged(shape, views, segments), device)
 
     resident, tiles = persistent_clusters(variant, device), ceil_div(layout.rows, tiling.tile_rows)
-    splits, pitch = max(1, min(resident // layout.segments, tiles)), padded_width(width, tiling)
+    most_splits = max(1, resident // layout.segments)
+    splits, pitch = min(most_splits, tiles), padded_width(width, tiling)
     one_wave = layout.segments <= resident  # a later wave would start its timetable afresh, with the DRAM to itself
     many_streams = layout.segments > 1 or "gate" in read
     time = least_nanoseconds(traffic(read), traffic(written), many_streams, device.memory) if one_wave else 0.0
@@ -157,7 +158,9 @@ def backward_schedule(
     launches = [Launch(variant, (layout.segments * tiling.cluster, splits), tensors, values)]
     if gradients:
         launches.append(finish_launch(gradients, layout.segments * splits, pitch, device))
-    return Schedule(launches, {f"{name}_partials": layout.segments * splits * pitch for name in gradients})
+    # One size for every row count, so peak memory is predictable. Streamed rows could make that gigabytes.
+    workspace = layout.segments * (most_splits if tiling.rounds == 1 else splits) * pitch
+    return Schedule(launches, {f"{name}_partials": workspace for name in gradients})
 
 
 def finish_launch(gradients: Mapping[str, Tensor], partial_rows: int, pitch: int, device: Device) -> Launch:
