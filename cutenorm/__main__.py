@@ -2,9 +2,11 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 from .commands import bundling, check, info
+from .commands.call_families import FAMILIES, USUAL_FAMILIES
 from .runtime.bundle import BundleError
 from .spec import ITEMSIZE, QUANT_MAX, SHARED_MEMORY_KIB
 
@@ -24,30 +26,22 @@ def parser() -> argparse.ArgumentParser:
     main = argparse.ArgumentParser("python -m cutenorm", description=__doc__)
     main.set_defaults(run=check.run)
     commands = main.add_subparsers(title="commands")
-    commands.add_parser("info", help="print the card, the versions, the cache and the bundle").set_defaults(
-        run=info.run
-    )
+    show = commands.add_parser("info", help="print the card, the versions, the cache and the bundle")
+    show.set_defaults(run=info.run)
     build = commands.add_parser("compile", help="build a bundle of cubins; needs no GPU", description=bundling.__doc__)
     build.set_defaults(run=bundling.run)
-    several = {"nargs": "+", "action": "extend", "default": []}
+    several = partial(build.add_argument, nargs="+", action="extend", default=[])
     architectures = [f"sm_{capability}" for capability in SHARED_MEMORY_KIB]
-    for flag, keywords in {
-        "--config": {"type": Path, "help": "a Hugging Face config.json, or its folder: gives the widths and the dtype"},
-        "--width": several | {"type": int, "help": "widths of the normalised axis"},
-        "--dtype": several
-        | {"type": dtype_name, "choices": FLOATS, "help": "of x (default: the config's, or bfloat16)"},
-        "--weight-dtype": several
-        | {"type": dtype_name, "choices": FLOATS, "help": "more weight dtypes, beside x's and float32"},
-        "--residual-dtype": several
-        | {"type": dtype_name, "choices": FLOATS, "help": "more residual dtypes, beside x's"},
-        "--quant-dtype": several | {"type": dtype_name, "choices": list(QUANT_MAX), "help": "(default: float8_e4m3fn)"},
-        "--arch": several | {"type": arch_name, "choices": architectures, "help": "(default: sm_90)"},
-        "--calls": several
-        | {"choices": list(bundling.FAMILIES), "help": f"(default: {' '.join(bundling.USUAL_FAMILIES)})"},
-        "--training": {"action": "store_true", "help": "add the backward pass, and the forward that saves for it"},
-        "--output": {"type": Path, "default": Path("kernels.zip"), "help": "(default: kernels.zip)"},
-    }.items():
-        build.add_argument(flag, **keywords)  # type: ignore[arg-type]
+    build.add_argument("--config", type=Path, help="a Hugging Face config.json or its folder, for the widths and dtype")
+    several("--width", type=int, help="widths of the normalised axis")
+    several("--dtype", type=dtype_name, choices=FLOATS, help="of x (default: the config's, or bfloat16)")
+    several("--weight-dtype", type=dtype_name, choices=FLOATS, help="more weight dtypes, beside x's and float32")
+    several("--residual-dtype", type=dtype_name, choices=FLOATS, help="more residual dtypes, beside x's")
+    several("--quant-dtype", type=dtype_name, choices=list(QUANT_MAX), help="(default: float8_e4m3fn)")
+    several("--arch", type=arch_name, choices=architectures, help="(default: sm_90)")
+    several("--calls", choices=list(FAMILIES), help=f"(default: {' '.join(USUAL_FAMILIES)})")
+    build.add_argument("--training", action="store_true", help="add the backward pass, and its forward")
+    build.add_argument("--output", type=Path, default=Path("kernels.zip"), help="(default: kernels.zip)")
     return main
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cutenorm.runtime import device, plan
-from cutenorm.runtime.launches import backward_schedule
+from cutenorm.runtime.backward_launches import backward_schedule
 from cutenorm.spec import Formula, Target
 from cutenorm.timing import capture_stream, device_time
 from cutenorm.tuning.occupancy import block_limit, limiting_shared_memory

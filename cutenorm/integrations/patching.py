@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .fitting import HALVES, own_tensors
 from .observer import Mismatch
 from .profile import Profile, configuration
 from .recipe import PROFILE
 from .report import Entry, Report
+from .trials import HALVES, own_tensors
 
 
 def new_patched(original: Any) -> nn.Module:

@@ -15,9 +15,10 @@ from torch.nn.parameter import is_lazy
 
 from ..ops.checks import FLOATS
 from ..ops.options import Options
-from .fitting import FP32, DoesNotRun, cpu_copy, fit, own_tensors
+from .fitting import fit
 from .observer import Mismatch
 from .recipe import Geometry, Recipe, Signature, memory_order
+from .trials import FP32, DoesNotRun, cpu_copy, own_tensors
 
 MOST_PARAMETER_ELEMENTS = 2**20
 MODULE_INTERNALS = frozenset(vars(nn.Module()))

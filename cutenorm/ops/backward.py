@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..runtime.backward_launches import backward_schedule
 from ..runtime.device import Device
-from ..runtime.launches import Schedule, backward_schedule
+from ..runtime.launches import Schedule
 from ..runtime.plan import Operation, Tensors
 from . import formulas
 from .checks import check_choice, check_rows, float_dtypes
