@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from cutenorm.runtime.cubin import source_hash
+from cutenorm.runtime.device import card
 from cutenorm.runtime.driver import driver_version
 from cutenorm.spec import Target
 
@@ -60,4 +61,4 @@ def require_gpu() -> None:
 
 
 def current_target() -> Target:
-    return Target.named("sm_{}{}".format(*torch.cuda.get_device_capability()))
+    return card(torch.cuda.current_device()).target
