@@ -233,7 +233,8 @@ def test_the_forward_saves_the_sum_the_weight_and_the_statistics(device):
 
 
 @pytest.mark.gpu
-def test_the_workspace_does_not_grow_with_the_rows():
-    calls = [call_of(Case("ln_bwd", rows, 2048), "cuda") for rows in (1, 80, 8192, 81920)]
+@pytest.mark.parametrize(("op", "gradients"), [("rms_bwd", 2), ("ln_bwd", 3)])
+def test_the_workspace_does_not_grow_with_the_rows(op, gradients):
+    calls = [call_of(Case(op, rows, 2048), "cuda") for rows in (1, 80, 8192, 81920)]
     (size,) = {workspace_bytes(call) for call in calls}
-    assert size > 0
+    assert size > 0 and all(len(call()) == gradients for call in calls)
