@@ -23,14 +23,16 @@ def step(values: Tensor, dtype: torch.dtype) -> Tensor:
     if not dtype.is_floating_point:
         return torch.ones_like(values)
     info = torch.finfo(dtype)
-    return values.abs().clamp(min=info.smallest_normal).log2().floor().exp2() * info.eps
+    _, exponents = values.abs().clamp(min=info.smallest_normal).frexp()
+    return (exponents - 1).to(values.dtype).exp2() * info.eps
 
 
 def error_over_bound(actual: Tensor, expected: Expected) -> float:
-    """The largest error, in units of what the contract allows: one step of the result's dtype, plus the margin."""
+    """The largest error, in units of what the contract allows: half a step of its dtype, plus the margin."""
     if actual.shape != expected.value.shape:
         raise ValueError(f"expected shape {tuple(expected.value.shape)}, got {tuple(actual.shape)}")
-    ratios = (actual.detach().double() - expected.value).abs() / (step(expected.value, actual.dtype) + expected.margin)
+    bound = step(expected.value, actual.dtype) / 2 + expected.margin
+    ratios = (actual.detach().double() - expected.value).abs() / bound
     return ratios.nan_to_num(torch.inf).max().item() if ratios.numel() else 0.0
 
 

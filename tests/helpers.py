@@ -10,6 +10,8 @@ import torch
 
 import cutenorm
 from cutenorm.accuracy import Reference, error_over_bound
+from scripts.seeded_calls import LAYOUTS as LAYOUTS
+from scripts.seeded_calls import laid_out as laid_out
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPES = [BF16, FP16, FP32]
@@ -18,28 +20,6 @@ ROOT = Path(__file__).parent.parent
 
 def randn(*shape, device, dtype=BF16, grad=False):
     return torch.randn(*shape, device=device).to(dtype).requires_grad_(grad)
-
-
-def laid_out(tensor, layout):
-    """The same values in other memory. NaNs lie all around them, so a stray read shows."""
-    *leading, width = tensor.shape
-
-    def nans(*shape):
-        return torch.full(shape, torch.nan, dtype=tensor.dtype, device=tensor.device)
-
-    views = {
-        "dense": lambda: nans(*tensor.shape),
-        "offset": lambda: nans(tensor.numel() + 9)[1:-8].view(tensor.shape),
-        "slice": lambda: nans(*leading, 3 * width)[..., width : 2 * width],
-        "padded": lambda: nans(*leading, width + 8 - width % 8)[..., :width],
-        "every other": lambda: nans(*leading, 2 * width)[..., ::2],
-        "swapped": lambda: nans(*reversed(leading), width).permute(*reversed(range(len(leading))), -1),
-        "columns": lambda: nans(width, *leading).movedim(0, -1),
-    }
-    return views[layout]().copy_(tensor.detach())
-
-
-LAYOUTS = ["dense", "offset", "slice", "padded", "every other", "swapped", "columns"]
 
 
 def assert_within_contract(actual, expected, name="result"):

@@ -15,11 +15,20 @@ both_norms = pytest.mark.parametrize("center", [False, True], ids=["rms", "layer
 TRAINING = ("x", "weight", "bias", "dy")
 
 
-def test_the_bound_notices_two_steps_and_nan():
-    expected = Expected(torch.tensor([1.0], dtype=torch.float64), torch.zeros(1))
+def test_the_bound_is_half_a_step_and_notices_nan():
+    expected = Expected(torch.tensor([1 + 2**-8], dtype=torch.float64), torch.zeros(1))
     assert error_over_bound(torch.tensor([1 + 2**-7], dtype=BF16), expected) == 1
-    assert error_over_bound(torch.tensor([1 + 2**-6], dtype=BF16), expected) == 2
+    assert error_over_bound(torch.tensor([1 + 2**-6], dtype=BF16), expected) == 3
     assert error_over_bound(torch.tensor([torch.nan]), expected) > 1
+
+
+def test_truncated_bf16_and_floored_int8_fail_the_bound():
+    y = Reference(False, 1e-6).expected(inputs(4, 256, "cpu"))["y"]
+    truncated = (y.value.float().view(torch.int32) & -(2**16)).view(FP32).to(BF16)
+    assert error_over_bound(y.value.to(BF16), y) <= 1 < 1.9 < error_over_bound(truncated, y)
+    codes = Expected((10 * y.value).clamp(-128, 127), 10 * y.margin)
+    rounded, floored = (values.to(torch.int8) for values in (codes.value.round(), codes.value.floor()))
+    assert error_over_bound(rounded, codes) <= 1 < 1.9 < error_over_bound(floored, codes)
 
 
 @both_norms

@@ -13,7 +13,7 @@ RANGES = {E4M3: (-448, 448), E5M2: (-57344, 57344), torch.int8: (-128, 127)}
 
 
 def assert_quantised(q, scale, y):
-    """Each value is within a step of the float64 output over the scale that was returned."""
+    """Each value is within half a step of the float64 output over the scale that was returned."""
     rows, width = y.value.numel() // y.value.shape[-1], y.value.shape[-1]
     spread = (
         scale.double().repeat_interleave(width // scale.shape[1], 1).view(q.shape)
@@ -118,9 +118,13 @@ def test_fp8_goes_straight_into_scaled_mm(scaling):
 
 @pytest.mark.gpu
 def test_int8_goes_straight_into_int_mm():
-    q, _ = cutenorm.rmsnorm_quant(*inputs(64, 512, "cuda").values(), dtype=torch.int8)
+    tensors = inputs(64, 512, "cuda")
+    q, scale = cutenorm.rmsnorm_quant(**tensors, dtype=torch.int8)
     matrix = torch.randint(-100, 100, (64, 512), dtype=torch.int8, device="cuda").t()
-    assert torch.equal(torch._int_mm(q, matrix).double(), q.double() @ matrix.double())
+    exact = Reference(False, 1e-6).expected(tensors)["y"].value @ matrix.double()
+    # Rounding to nearest leaves an error of 1 / sqrt(12) of a step in each code, and flooring twice that.
+    typical = scale * matrix.double().norm(dim=0) / 12**0.5
+    assert ((torch._int_mm(q, matrix) * scale - exact) / typical).square().mean().sqrt() < 1.1
 
 
 @pytest.mark.gpu
