@@ -1,7 +1,12 @@
 """LayerNorm and RMSNorm at the speed of a copy, in the CuTe DSL, as torch ops."""
 
-from . import flashinfer, nn, public_ops  # noqa: F401  (public_ops registers torch.ops.cutenorm.*)
-from .functional import (
+from . import flashinfer, nn, public_ops, released_ops  # noqa: F401  (the last two register torch.ops.cutenorm.*)
+from .formula.text import FormulaError
+from .fusion.errors import FusionError
+from .fusion.fused import fuse
+from .integrations.backend_name import register_backend_name
+from .integrations.patching import patch, unpatch
+from .named_functions import (
     add_layernorm,
     add_layernorm_quant,
     add_rmsnorm,
@@ -11,21 +16,22 @@ from .functional import (
     native_layer_norm,
     rmsnorm,
     rmsnorm_quant,
-    transpose,
 )
-from .integrations.backend_name import register_backend_name
-from .integrations.patching import patch, unpatch
+from .ops.matrix_swap import transpose
 from .runtime.bundle import BundleError
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BundleError",
+    "FormulaError",
+    "FusionError",
     "add_layernorm",
     "add_layernorm_quant",
     "add_rmsnorm",
     "add_rmsnorm_quant",
     "flashinfer",
+    "fuse",
     "layernorm",
     "layernorm_quant",
     "native_layer_norm",

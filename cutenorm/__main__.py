@@ -5,12 +5,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from .commands import bundling, check, info
+from . import __version__
+from .commands import bundling, info, self_test
 from .commands.call_families import FAMILIES, USUAL_FAMILIES
+from .dtypes import KERNEL_FLOATS, QUANT_MAX
 from .runtime.bundle import BundleError
-from .spec import ITEMSIZE, QUANT_MAX, SHARED_MEMORY_KIB
+from .spec import SHARED_MEMORY_KIB
 
-FLOATS = [name for name in ITEMSIZE if name not in QUANT_MAX]
 SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 
@@ -24,7 +25,8 @@ def arch_name(text: str) -> str:
 
 def parser() -> argparse.ArgumentParser:
     main = argparse.ArgumentParser("python -m cutenorm", description=__doc__)
-    main.set_defaults(run=check.run)
+    main.add_argument("--version", action="version", version=f"cutenorm {__version__}")
+    main.set_defaults(run=self_test.run)
     commands = main.add_subparsers(title="commands")
     show = commands.add_parser("info", help="print the card, the versions, the cache and the bundle")
     show.set_defaults(run=info.run)
@@ -34,9 +36,9 @@ def parser() -> argparse.ArgumentParser:
     architectures = [f"sm_{capability}" for capability in SHARED_MEMORY_KIB]
     build.add_argument("--config", type=Path, help="a Hugging Face config.json or its folder, for the widths and dtype")
     several("--width", type=int, help="widths of the normalised axis")
-    several("--dtype", type=dtype_name, choices=FLOATS, help="of x (default: the config's, or bfloat16)")
-    several("--weight-dtype", type=dtype_name, choices=FLOATS, help="more weight dtypes, beside x's and float32")
-    several("--residual-dtype", type=dtype_name, choices=FLOATS, help="more residual dtypes, beside x's")
+    several("--dtype", type=dtype_name, choices=KERNEL_FLOATS, help="of x (default: the config's, or bfloat16)")
+    several("--weight-dtype", type=dtype_name, choices=KERNEL_FLOATS, help="more weight dtypes, beside x's and float32")
+    several("--residual-dtype", type=dtype_name, choices=KERNEL_FLOATS, help="more residual dtypes, beside x's")
     several("--quant-dtype", type=dtype_name, choices=list(QUANT_MAX), help="(default: float8_e4m3fn)")
     several("--arch", type=arch_name, choices=architectures, help="(default: sm_90)")
     several("--calls", choices=list(FAMILIES), help=f"(default: {' '.join(USUAL_FAMILIES)})")

@@ -1,7 +1,8 @@
 """torch.ops.cutenorm.<name> for the public functions. A released schema may only gain arguments that have defaults."""
 
-from . import functional
+from . import named_functions
 from .ops.library import define_composite
+from .ops.matrix_swap import transpose
 
 KEYWORDS = (
     "float weight_offset=0.0, ScalarType? round_to=None, ScalarType? out_dtype=None, int dim=-1, Tensor? gate=None, "
@@ -17,8 +18,8 @@ SIGNATURES = {
     "native_layer_norm": (
         "(Tensor x, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)"
     ),
-    "transpose": "(Tensor x) -> Tensor",
 }
 
 for name, signature in SIGNATURES.items():
-    define_composite(name, signature, getattr(functional, name))
+    define_composite(name, signature, getattr(named_functions, name))
+define_composite("transpose", "(Tensor x) -> Tensor", transpose)

@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Literal
 
-ITEMSIZE = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1}
-QUANT_MAX = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
-QUANT_BLOCK = 128
+from .dtypes import ITEMSIZE
+from .formula.analysis import exchanges
+from .formula.definition import Formula
+from .formula.graph import Node
+from .formula.steps import STEPS
+from .formula.text import from_text
+
 VECTOR_BYTES = 16
 MAX_WIDTH = 2**31 - 1
-PARAMETERS = ("weight", "bias")
 # A forward parameter with no stride along the last leading axis is the same for each aligned run of this many rows.
 SHARING_ROWS = 16
 
@@ -23,79 +27,81 @@ class Access(str, Enum):
     VECTOR = "vector"  # dense rows that all start on a vector boundary
     SHIFTED = "shifted"  # dense rows that start anywhere
     STRIDED = "strided"  # anything, an element at a time
-    TRANSPOSED = "transposed"  # neighbouring rows, not columns, are neighbours in memory
-    SCALAR = "scalar"  # one fp32 number a row
+    COLUMN_MAJOR = "column major"  # neighbouring rows, not columns, are neighbours in memory
+    SCALAR = "scalar"  # one number a row
+
+
+class Role(str, Enum):
+    STREAM = "stream"  # each row has its own elements
+    PARAMETER = "parameter"  # many rows read the same ones
+    SUM = "sum"  # an output that adds up many rows; the kernel writes partial sums in fp32
+    SIDE = "side"  # a few bytes a row: a statistic or a scale
 
 
 @dataclass(frozen=True)
 class Operand:
+    """One of a formula's inputs or outputs, as it lies in memory."""
+
     name: str
     dtype: str
+    role: Role
     access: Access
-    axes: int  # it has strides along this many of the leading axes; 0 is one row shared by all
+    axes: int = 0  # it has strides along this many of the leading axes; 0 is one row shared by all
     written: bool = False
-    run: int = 1  # transposed: how many neighbouring rows one aligned access can move
+    run: int = 1  # column-major: how many neighbouring rows one aligned access can move
 
     @property
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]
-
-    @property
-    def is_parameter(self) -> bool:
-        return self.name in PARAMETERS
-
-
-@dataclass(frozen=True)
-class Formula:
-    """The options that change a norm's maths, beyond which operands it has."""
-
-    center: bool = False
-    offset_weight: bool = False
-    round_to: str | None = None
-    round_sum: bool = True
-    gate_activation: str | None = None
-    gate_first: bool = False
-    scaling: str | None = None  # "number", "tensor", "token" or "block"
 
 
 @dataclass(frozen=True)
 class NormSpec:
     kernel: Literal["forward", "backward"]
     width: int
-    row_dtype: str  # of the row that is normalised: x, or the sum
-    formula: Formula
-    operands: tuple[Operand, ...]
+    row_dtype: str  # of the row that is normalised
+    text: str  # of the formula, expanded and anonymous
+    operands: tuple[Operand, ...] = ()  # the formula's inputs, then its outputs
     axes: int = 1  # leading axes that are left once neighbours are merged
-    segment_axes: int = 0  # backward: the first axes, along which the weight or bias changes
+    segment_axes: int = 0  # backward: the first axes, along which a parameter or a sum over rows changes
     long_indices: bool = False  # there are too many rows to count in 32 bits
 
-    def operand(self, name: str) -> Operand | None:
-        return next((operand for operand in self.operands if operand.name == name), None)
+    @property
+    def formula(self) -> Formula:
+        return from_text(self.text)
 
-    def has(self, name: str) -> bool:
-        return self.operand(name) is not None
+    @property
+    def exchanges(self) -> list[list[Node]]:
+        return exchanges(self.formula)
+
+    def having(self, role: Role, written: bool = False) -> list[Operand]:
+        return [operand for operand in self.operands if operand.role is role and operand.written == written]
+
+    @cached_property
+    def costly_steps(self) -> int:
+        return sum(each.is_wide and each.step in STEPS and STEPS[each.step].costly for each in self.formula.nodes)
 
     def parameters(self) -> list[Parameter]:
-        """Addresses come first: they are all that changes between two launches of a plan."""
+        """Addresses come first: they are all that changes between two launches on tensors of the same shapes."""
         integers = [operand.name for operand in self.operands] + ["rows"]
         if self.kernel == "forward":
-            integers.append("first_wave")
+            integers += ["first_wave", "signals_early"]
         for axis in range(1, self.axes):
             if axis != self.segment_axes:
                 integers += [f"size{axis}", f"magic{axis}", f"shift{axis}"]
         for operand in self.operands:
             integers += [f"{operand.name}_stride{axis}" for axis in range(operand.axes)]
-            if operand.access in (Access.STRIDED, Access.TRANSPOSED):
+            if operand.access in (Access.STRIDED, Access.COLUMN_MAJOR):
                 integers.append(f"{operand.name}_step")
             if operand.access is Access.SHIFTED and not operand.written:
                 integers.append(f"{operand.name}_span")
-        floats = ["weight_offset", *(["eps", "scale_number"] if self.kernel == "forward" else ["tile_nanoseconds"])]
+        floats = [*["tile_nanoseconds"] * (self.kernel == "backward"), *(each.name for each in self.formula.numbers)]
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]
 
 
 @dataclass(frozen=True)
 class FinishSpec:
-    """The kernel that adds up the backward kernel's partial sums, for one or two parameters."""
+    """The kernel that adds up the backward kernel's partial sums, for one or more outputs."""
 
     dtypes: tuple[str, ...]
     kernel: Literal["finish"] = "finish"
@@ -103,8 +109,8 @@ class FinishSpec:
     def parameters(self) -> list[Parameter]:
         each = range(len(self.dtypes))
         names = [f"{name}{index}" for index in each for name in ("partials", "gradient")]
-        names += [f"{name}{index}" for index in each for name in ("rows", "count")]
-        return [(name, "q") for name in [*names, "width", "pitch"]]
+        names += [f"{name}{index}" for index in each for name in ("rows", "count", "width", "pitch")]
+        return [(name, "q") for name in names]
 
 
 @dataclass(frozen=True)
@@ -123,7 +129,9 @@ class TransposeSpec:
 
 Spec = NormSpec | FinishSpec | TransposeSpec
 
-SHARED_MEMORY_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+SHARED_MEMORY_KIB = {
+    80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 107: 227, 110: 227, 120: 99, 121: 99,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)

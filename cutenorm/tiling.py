@@ -1,36 +1,40 @@
-"""The shape of a kernel, and the shared memory that follows from it. kernels/geometry.py explains the words."""
+"""The shape of a kernel, and the shared memory that follows from it. docs/kernels.md draws a tile."""
 
+import hashlib
 import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from .spec import ITEMSIZE, VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Spec, Target, TransposeSpec
+from .dtypes import ITEMSIZE
+from .spec import VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Role, Spec, Target, TransposeSpec
 
 WARP = 32
 SECTOR = 32  # bytes that the L2 cache moves at a time
+LINE = 128  # bytes: one cache line, and all 32 banks of shared memory
 FINISH_THREADS = 256
 FINISH_COLUMNS = 32
+SCALAR_PITCH = 4  # floats that a partial sum of one number takes, since the finishing kernel loads four at a time
 TRANSPOSE_THREADS = 256
-PADDING_BYTES = 1536  # the most that aligning the shared buffers adds
 
 
 @dataclass(frozen=True)
 class Tiling:
-    # These five fix the order of summation, so they depend on nothing but the width, the row's dtype and the target.
-    chunk: int  # elements in 16 bytes of the normalised row
+    # These five fix the order of summation. For a forward they depend on nothing but the width, the row's dtype,
+    # whether the formula takes a mean, and the target.
+    vector_size: int  # elements in 16 bytes of the normalised row
     threads_per_row: int  # in one block
-    chunks: int  # of one row, in one thread
+    vectors: int  # of one row, in one thread
     cluster: int = 1  # blocks that share a row
-    rounds: int = 1  # more than one: the row does not fit on the chip, and is streamed
+    column_tiles: int = 1  # more than one: the row does not fit on the chip, and is read again for each reduction
 
-    groups: int = 1  # rows that a block works on side by side
+    block_rows: int = 1  # that a block's threads work on side by side
     rows_per_thread: int = 1
-    passes: int = 1  # over a transposed tile
-    patches: int = 1  # of a transposed tile, that a thread has in flight
+    passes: int = 1  # over a column-major tile
+    patches: int = 1  # of a column-major tile, that a thread has in flight
     stages: int = 0  # of the cp.async ring; 0 loads straight into registers
     blocks_per_sm: int = 0  # caps the registers, and the persistent grid
     few_blocks: bool = False  # forward: a long launch has no more than `blocks_per_sm` on an SM
-    early_parameters: bool = False  # load weight and bias with the row, not just before their use
+    early_parameters: bool = False  # load them with the row, not just before their use
     prefetched_tiles: int = 0  # go to the L2 cache while the previous kernel still runs; backward: in each block
     lookahead: int = 0  # each block asks for the tile this far ahead in the L2 cache
 
@@ -44,24 +48,32 @@ class Tiling:
 
     @property
     def threads(self) -> int:
-        return self.threads_per_row * self.groups
+        return self.threads_per_row * self.block_rows
 
     @property
     def tile_rows(self) -> int:
-        return self.groups * self.rows_per_thread * self.passes
+        return self.block_rows * self.rows_per_thread * self.passes
 
     @property
-    def columns_per_round(self) -> int:
-        return self.cluster * self.threads_per_row * self.chunks * self.chunk
+    def block_columns(self) -> int:
+        return self.threads_per_row * self.vectors * self.vector_size
+
+    @property
+    def tile_columns(self) -> int:
+        return self.cluster * self.block_columns
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Variant:
     """All that the compiler needs."""
 
     spec: Spec
     target: Target
     tiling: Tiling | None = None
+
+    def __repr__(self) -> str:
+        """Short, because the DSL puts it in the kernel's symbol."""
+        return hashlib.sha256(repr((self.spec, self.target, self.tiling)).encode()).hexdigest()[:24]
 
     @property
     def threads(self) -> int:
@@ -89,12 +101,12 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def chunk_elements(row_dtype: str) -> int:
+def vector_size_of(row_dtype: str) -> int:
     return VECTOR_BYTES // ITEMSIZE[row_dtype]
 
 
 def padded_width(width: int, tiling: Tiling) -> int:
-    return ceil_div(width, tiling.chunk) * tiling.chunk
+    return ceil_div(width, tiling.vector_size) * tiling.vector_size
 
 
 def transpose_side(spec: TransposeSpec) -> int:
@@ -109,11 +121,11 @@ def transpose_lead(spec: TransposeSpec) -> int:
 
 def is_staged(spec: NormSpec, operand: Operand, tiling: Tiling) -> bool:
     """Whether an input comes through the cp.async ring."""
-    if operand.written or operand.is_parameter or operand.name == "scale":
+    if operand.written or operand.role is Role.PARAMETER:
         return False
-    whole_vectors = operand.access is Access.VECTOR and spec.width % tiling.chunk == 0
-    fits_ring = whole_vectors or operand.access is Access.SCALAR
-    return operand.access is Access.SHIFTED or (tiling.stages > 0 and fits_ring)
+    whole_vectors = operand.access is Access.VECTOR and spec.width % tiling.vector_size == 0
+    statistic = operand.access is Access.SCALAR and operand.itemsize == 4 and spec.kernel == "backward"
+    return operand.access is Access.SHIFTED or (tiling.stages > 0 and (whole_vectors or statistic))
 
 
 def ring_stages(operand: Operand, tiling: Tiling) -> int:
@@ -121,15 +133,15 @@ def ring_stages(operand: Operand, tiling: Tiling) -> int:
 
 
 def slot_bytes(operand: Operand, tiling: Tiling) -> int:
-    """The shared memory for one warp's piece of one row."""
+    """The shared memory for one warp's columns of one row."""
     if operand.access is Access.SCALAR:
         return 4
-    size = tiling.lanes * tiling.chunks * tiling.chunk * operand.itemsize
+    size = tiling.lanes * tiling.vectors * tiling.vector_size * operand.itemsize
     return (ceil_div(size, VECTOR_BYTES) + 1) * VECTOR_BYTES if operand.access is Access.SHIFTED else size
 
 
 def tile_pitch(operand: Operand, width: int, tiling: Tiling) -> int:
-    """Bytes from one row of a transposed tile to the next: eight lanes that store side by side hit all 32 banks."""
+    """Bytes from one row of a column-major tile to the next: eight lanes that store side by side hit all 32 banks."""
     skew = max(VECTOR_BYTES, 128 * operand.run // tiling.tile_rows)
     return ceil_div(padded_width(width, tiling) * operand.itemsize - skew, 2 * skew) * 2 * skew + skew
 
@@ -139,11 +151,11 @@ def tile_bytes(operand: Operand, width: int, tiling: Tiling) -> int:
 
 
 def tile_owners(spec: NormSpec) -> dict[str, str]:
-    """Whose tile each transposed operand uses. An output can take an input's: one thread reads and writes a chunk."""
+    """Whose tile each column-major operand uses. An output can take an input's: a vector belongs to one thread."""
     owners: dict[str, str] = {}
     spare: dict[tuple[int, int], list[str]] = defaultdict(list)
     for operand in spec.operands:
-        if operand.access is Access.TRANSPOSED:
+        if operand.access is Access.COLUMN_MAJOR:
             alike = spare[operand.itemsize, operand.run]
             owners[operand.name] = alike.pop(0) if operand.written and alike else operand.name
             if not operand.written:
@@ -151,18 +163,26 @@ def tile_owners(spec: NormSpec) -> dict[str, str]:
     return owners
 
 
-def reduction_bytes(tiling: Tiling) -> int:
-    """One team's buffer: up to three fp32 numbers for each row and warp."""
-    return 12 * tiling.rows_per_thread * power_of_two(tiling.warps * tiling.cluster)
+def exchanged_values(spec: NormSpec, tiling: Tiling) -> int:
+    """The most fp32 numbers that a warp hands to the others of its row at once. A Welford step takes three."""
+    return tiling.rows_per_thread * max([3, *map(len, spec.exchanges)])
+
+
+def ring_bytes(operand: Operand, tiling: Tiling) -> int:
+    slots = tiling.threads // tiling.lanes * tiling.rows_per_thread
+    return ring_stages(operand, tiling) * slots * slot_bytes(operand, tiling)
 
 
 def shared_memory_bound(spec: NormSpec, tiling: Tiling) -> int:
-    slots = tiling.threads // tiling.lanes * tiling.rows_per_thread
-    total = PADDING_BYTES + (2 * tiling.groups * reduction_bytes(tiling) if tiling.warps * tiling.cluster > 1 else 0)
+    buffers, warps = [16], tiling.warps * tiling.cluster  # the cluster's barriers
+    if warps > 1:
+        buffers.append(2 * 4 * tiling.block_rows * exchanged_values(spec, tiling) * power_of_two(warps))
     for operand in spec.operands:
         if is_staged(spec, operand, tiling) or operand.access is Access.SHIFTED:
-            total += ring_stages(operand, tiling) * slots * slot_bytes(operand, tiling)
+            buffers.append(ring_bytes(operand, tiling))
         elif operand.name in tile_owners(spec).values():
-            total += tile_bytes(operand, spec.width, tiling)
-    sums_groups = spec.kernel == "backward" and tiling.groups > 1
-    return max(total, 4 * tiling.groups * tiling.columns_per_round if sums_groups else 0)
+            buffers.append(tile_bytes(operand, spec.width, tiling))
+    if spec.having(Role.SUM, written=True) and tiling.block_rows > 1:
+        table = 4 * tiling.block_rows * tiling.tile_columns  # it takes over a buffer, if one is large enough
+        buffers += [table] * (table > max(buffers))
+    return sum(ceil_div(size, LINE) * LINE for size in buffers)

@@ -1,7 +1,8 @@
 """Device time, measured so that neither the host nor the L2 cache takes part, and the copy that it is compared with."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
@@ -23,8 +24,9 @@ def input_sets(bytes_moved: int) -> int:
     return min(128, max(8, -(-2 * ROTATED_BYTES // bytes_moved)))
 
 
-def device_time(calls: Sequence[Call], replays: int = REPLAYS, pool: Any = None) -> float:
-    """Microseconds a call: the median replay of one CUDA graph of all of them, with every output kept alive."""
+@contextmanager
+def captured(calls: Sequence[Call], pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
+    """One CUDA graph of all of them, with every output kept alive. Replay it inside the block, which waits for it."""
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(capture_stream()):
@@ -34,12 +36,19 @@ def device_time(calls: Sequence[Call], replays: int = REPLAYS, pool: Any = None)
             outputs = [call() for call in calls]
         finally:
             graph.capture_end()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        yield graph
+    torch.cuda.synchronize()
+    del outputs
+
+
+def device_time(calls: Sequence[Call], replays: int = REPLAYS, pool: Any = None) -> float:
+    """Microseconds a call, in the median replay of a graph of them."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    with captured(calls, pool) as graph:
         for event in events:  # the first replay is not timed
             graph.replay()
             event.record()
-    torch.cuda.synchronize()
-    del outputs, graph
+    del graph
     if pool is None:
         torch.cuda.empty_cache()
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in pairwise(events))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import cutenorm
-from cutenorm.runtime.plan import recording
+from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
 from cutenorm.tiling import Variant
 

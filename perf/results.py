@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from datetime import date
 from importlib import metadata
 from pathlib import Path
@@ -25,8 +26,12 @@ def card_name() -> str:
     return torch.cuda.get_device_name().removeprefix("NVIDIA ").split()[0].lower()
 
 
+def installed_versions(names: Sequence[str]) -> dict[str, str]:
+    return {package.name: package.version for name in names for package in metadata.distributions(name=name)}
+
+
 def save(kind: str, measurements: Results, folder: Path) -> Path:
-    versions = {package.name: package.version for name in PACKAGES for package in metadata.distributions(name=name)}
+    versions = installed_versions(PACKAGES)
     results = {
         "format": FORMAT_VERSION,
         "card": torch.cuda.get_device_name(),

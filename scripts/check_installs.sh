@@ -11,5 +11,6 @@ for source in wheels/*.whl "git+file://$root"; do
   rm -rf site
   python -m pip install --quiet --no-deps --target site "$source"
   PYTHONPATH=$work/site python -c "import cutenorm; assert cutenorm.__file__.startswith('$work'), cutenorm.__file__"
-  PYTHONPATH=$work/site python -m cutenorm | tail -2
+  test -f site/cutenorm/py.typed
+  PYTHONPATH=$work/site python -m cutenorm | sed -n 1,3p
 done

@@ -11,7 +11,7 @@ from torch import Tensor
 import cutenorm
 from cutenorm.commands.parallel import on_all_cores
 from cutenorm.runtime import sources
-from cutenorm.runtime.plan import recording
+from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
 from cutenorm.tiling import Variant
 from cutenorm.tuning import row_count_samples

@@ -15,14 +15,14 @@ from tqdm import tqdm
 
 from cutenorm import tuning
 from cutenorm.commands.parallel import on_all_cores
-from cutenorm.runtime import plan, sources
+from cutenorm.runtime import execution, sources
 from cutenorm.runtime.resources import registers_and_spills
 from cutenorm.spec import NormSpec, Target
 from cutenorm.tables import table
 from cutenorm.tiling import WARP, Tiling, Variant, shared_memory_bound
 from cutenorm.timing import capture_stream, copy_time, device_time, input_sets
 from cutenorm.tuning import pace
-from cutenorm.tuning.teams import team, whole_warps
+from cutenorm.tuning.row_split import row_split, whole_warps
 from perf.cases import ALL, HELD_OUT_WIDTHS, Case
 from perf.contenders import call_of, variants_of
 from perf.results import current_target, require_gpu
@@ -39,7 +39,7 @@ def fits(variant: Variant) -> bool:
     tiling, spec = variant.tiling, variant.spec
     assert tiling is not None and isinstance(spec, NormSpec)
     shared_memory = shared_memory_bound(spec, tiling) * max(1, tiling.blocks_per_sm)
-    complete = tiling.threads % WARP == 0 and (tiling.groups <= 16 or tiling.groups % 16 == 0)
+    complete = tiling.threads % WARP == 0 and (tiling.block_rows <= 16 or tiling.block_rows % 16 == 0)
     resident = tiling.threads <= 1024 and tiling.threads * tiling.blocks_per_sm <= 2048 and tiling.blocks_per_sm <= 32
     return complete and resident and shared_memory <= variant.target.shared_memory
 
@@ -51,7 +51,7 @@ def compile_variant(variant: Variant) -> tuple[int, int]:
 @contextmanager
 def tiled_as(variant: Variant) -> Iterator[None]:
     usual = tuning.tiling_for
-    plan.state.plans.clear()
+    execution.state.clear()
     with mock.patch.object(
         tuning, "tiling_for", lambda spec, *rest: variant.tiling if spec == variant.spec else usual(spec, *rest)
     ):
@@ -94,17 +94,21 @@ def neighbours(case: Case, usual: Variant) -> Iterator[Tiling]:
     """Tilings that differ from the rules' in one respect."""
     tiling = usual.tiling
     assert tiling is not None
-    for chunks in (1, 2, 3, 4):
-        other = team(case.width, tiling.chunk, chunks, tiling.cluster)
-        other = replace(tiling, threads_per_row=other.threads_per_row, chunks=other.chunks)
-        groups = tiling.groups if case.backward else tiling.threads // other.threads_per_row
-        yield replace(other, groups=whole_warps(other, groups))
+    for vectors in (1, 2, 3, 4):
+        other = row_split(case.width, tiling.vector_size, vectors, tiling.cluster)
+        other = replace(tiling, threads_per_row=other.threads_per_row, vectors=other.vectors)
+        groups = tiling.block_rows if case.backward else tiling.threads // other.threads_per_row
+        yield replace(other, block_rows=whole_warps(other, groups))
     yield replace(tiling, early_parameters=not tiling.early_parameters)
     yield replace(tiling, rows_per_thread=3 - min(2, tiling.rows_per_thread))
     if case.backward:
         yield from (replace(tiling, stages=tiling.stages + more) for more in (-1, 1) if tiling.stages > 2)
         step = WARP // tiling.lanes
-        yield from (replace(tiling, groups=tiling.groups + more) for more in (-step, step) if tiling.groups + more > 0)
+        yield from (
+            replace(tiling, block_rows=tiling.block_rows + more)
+            for more in (-step, step)
+            if tiling.block_rows + more > 0
+        )
     else:
         yield replace(tiling, stages=1 - tiling.stages)
         yield from (replace(tiling, lookahead=tiling.lookahead * factor) for factor in (0, 2))

@@ -1,12 +1,19 @@
 """Bad arguments get an error that names them, before anything is written."""
 
+import numpy as np
 import pytest
 import torch
 
 import cutenorm
 from cutenorm import flashinfer
 
-from .helpers import BF16, inputs, randn
+from .helpers import BF16, FP32, inputs, randn
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
 
 BAD_CALLS = {
     r"weight has shape \(7,\).*\(4, 8\)": lambda x, w: cutenorm.rmsnorm(x, w[:7]),
@@ -18,7 +25,6 @@ BAD_CALLS = {
     "x must be a tensor, not list": lambda x, w: cutenorm.rmsnorm([1.0]),
     "x must be a tensor, not None": lambda x, w: cutenorm.rmsnorm(None),
     "x must be a dense tensor": lambda x, w: cutenorm.rmsnorm(x.to_sparse()),
-    "x is a lazily negated view": lambda x, w: cutenorm.rmsnorm(torch.complex(x.float(), x.float()).conj().imag),
     "x's dtype": lambda x, w: cutenorm.rmsnorm(x.int(), w),
     "x must have at least one axis": lambda x, w: cutenorm.rmsnorm(x[0, 0]),
     "x has rows of 2147483648": lambda x, w: cutenorm.rmsnorm(x[0, :1].expand(2**31)),
@@ -40,13 +46,24 @@ BAD_CALLS = {
     "multiple of 128": lambda x, w: cutenorm.rmsnorm_quant(x, scale="block"),
     "out has shape": lambda x, w: flashinfer.rmsnorm(x, w, out=x[:2]),
     "out's dtype": lambda x, w: flashinfer.rmsnorm_quant(x.clone(), x, w, 1.0),
-    "out is written to, but it overlaps x": lambda x, w: flashinfer.rmsnorm(x[:3], w, out=x[1:]),
+    "out is written to, but it overlaps input": lambda x, w: flashinfer.rmsnorm(x[:3], w, out=x[1:]),
     "out is written to, but it overlaps weight": lambda x, w: flashinfer.rmsnorm(x, x[0], out=x),
     "out is written to, but its strides": lambda x, w: flashinfer.rmsnorm(x, w, out=w.clone().expand(4, 8)),
     "overlaps residual": lambda x, w: flashinfer.fused_add_rmsnorm(x, x, w),
     "weight requires a gradient": lambda x, w: flashinfer.fused_add_rmsnorm(x, x.clone(), w.clone().requires_grad_()),
     "gamma or gemma": lambda x, w: flashinfer.layernorm(x, beta=w),
     "x must have at least two axes": lambda x, w: cutenorm.transpose(w),
+    "eps must be a number, not list": lambda x, w: cutenorm.rmsnorm(x, w, [1]),
+    r"round_to must be one of .*, not \[\]": lambda x, w: cutenorm.rmsnorm(x, round_to=[]),
+    "normalized_shape must be a sequence": lambda x, w: cutenorm.nn.functional.rms_norm(x, None),
+    "dim must be one of x's 2 axes, not True": lambda x, w: [cutenorm.rmsnorm(x, dim=dim) for dim in (1, True)],
+    "input must be a tensor": lambda x, w: cutenorm.nn.functional.layer_norm([1.0], (1,)),
+    "input's dtype": lambda x, w: cutenorm.nn.functional.rms_norm(x.int(), (8,)),
+    r"but input's shape \(4, 8\)": lambda x, w: cutenorm.nn.functional.rms_norm(x, (4,)),
+    "but input has shape": lambda x, w: flashinfer.fused_add_rmsnorm(x, x[:2].clone(), w),
+    "gamma has shape": lambda x, w: flashinfer.layernorm(x, w[:4], w),
+    "input is written to": lambda x, w: flashinfer.fused_add_rmsnorm(w.clone().expand(4, 8), x, w),
+    "weight has no memory": lambda x, w: cutenorm.rmsnorm(x, freed(w.clone())),
     "1, 2 or 4 bytes": lambda x, w: cutenorm.transpose(x.double()),
 }
 
@@ -74,7 +91,7 @@ def test_cuda_refuses_float64_and_cpu_weights():
 def test_overlap_is_checked_on_every_call(device):
     buffer, weight = randn(9, 64, device=device), randn(64, device=device)
     flashinfer.rmsnorm(buffer[:4], weight, out=buffer[4:8])
-    with pytest.raises(ValueError, match="overlaps x"):
+    with pytest.raises(ValueError, match="overlaps input"):
         flashinfer.rmsnorm(buffer[:4], weight, out=buffer[1:5])
 
 
@@ -82,3 +99,26 @@ def test_other_columns_of_the_same_buffer_are_no_overlap(device):
     q, k = randn(6, 2, 4, 32, device=device).unbind(1)
     weight = randn(32, device=device)
     assert torch.equal(flashinfer.rmsnorm(q, weight, out=k), cutenorm.rmsnorm(q, weight))
+
+
+def test_dim_may_be_a_numpy_integer(device):
+    x = randn(4, 8, 3, device=device)
+    assert torch.equal(cutenorm.rmsnorm(x, dim=np.int64(1)), cutenorm.rmsnorm(x, dim=1))
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("error", [RuntimeError, ValueError])
+def test_a_drop_ins_shape_error_is_also_torchs(device, name, error):
+    x, weight = inputs(4, 8, device).values()
+    for arguments in (((4,), None), ((8,), weight[:4]), ((2, 4), None)):
+        with pytest.raises(error, match="normalized_shape"):
+            getattr(cutenorm.nn.functional, name)(x, *arguments)
+
+
+def test_torchs_functions_take_a_negative_eps(device):
+    x, weight = 3 * randn(4, 64, device=device, dtype=FP32), randn(64, device=device, dtype=FP32)
+    for name in ("layer_norm", "rms_norm"):
+        ours, theirs = (getattr(module, name) for module in (cutenorm.nn.functional, torch.nn.functional))
+        torch.testing.assert_close(ours(x, (64,), weight, eps=-0.5), theirs(x, (64,), weight, eps=-0.5))
+    arguments = (x, (64,), weight, weight, -0.5)
+    torch.testing.assert_close(cutenorm.native_layer_norm(*arguments), torch.native_layer_norm(*arguments))

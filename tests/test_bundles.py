@@ -4,6 +4,7 @@ import json
 import random
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,8 +15,9 @@ from cutenorm.__main__ import parser
 from cutenorm.commands.bundling import variants_for
 from cutenorm.commands.model_config import read_config
 from cutenorm.runtime import sources
-from cutenorm.runtime.bundle import Bundle
-from cutenorm.runtime.plan import recording
+from cutenorm.runtime.bundle import Bundle, write_bundle
+from cutenorm.runtime.cubin import Cubin
+from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
 
 from .helpers import BF16, FP32, LAYOUTS, laid_out, python
@@ -168,5 +170,32 @@ def test_a_bad_config_names_the_cause(tmp_path, text, message):
 
 def test_the_main_job():
     output = python(None, "-m", "cutenorm")
-    assert output.count("against float64: ok") == 2
+    assert output.startswith("cutenorm works on") and output.count("against float64: ok") == 2
     assert "Copy, us" in output if torch.cuda.is_available() else "No CUDA GPU" in output and "Load bits" in output
+
+
+def test_the_version_flag():
+    assert python(None, "-m", "cutenorm", "--version").strip() == f"cutenorm {cutenorm.__version__}"
+
+
+def test_a_bundle_says_which_driver_it_needs(bundle):
+    import cutlass
+
+    assert f"needs a driver for CUDA {cutlass.CUDA_VERSION.major} " in python(
+        None, "-m", "cutenorm", "info", CUTENORM_BUNDLE=bundle
+    )
+
+
+def test_two_writers_of_one_bundle_leave_a_whole_one(tmp_path):
+    variants = variants_for(HOPPER, [64], ["bfloat16"], parser().parse_args(["compile"]))
+
+    def write(writer):
+        cubins = {variant: Cubin(random.randbytes(20000), f"writer {writer}", 0, 12) for variant in variants}
+        write_bundle(tmp_path / "same.zip", cubins, f"writer {writer}")
+
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(10):
+            list(pool.map(write, range(2)))
+            bundle = Bundle(tmp_path / "same.zip")
+            assert {bundle.cubin(name).symbol for name in bundle.names} == {bundle.command}
+    assert [path.name for path in tmp_path.iterdir()] == ["same.zip"]

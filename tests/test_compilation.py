@@ -1,16 +1,20 @@
 """The kernels compile, with no GPU, for every architecture; and the disk cache keeps them safely."""
 
+import logging
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import cutenorm
-from cutenorm.runtime import cache, driver, sources
-from cutenorm.runtime.cubin import Cubin, entry_name
-from cutenorm.runtime.plan import recording
+from cutenorm.runtime import compiler, device, driver, sources
+from cutenorm.runtime import disk_cache as cache
+from cutenorm.runtime.cubin import Cubin
+from cutenorm.runtime.execution import recording
 from cutenorm.runtime.resources import resources
 from cutenorm.spec import Target
 from cutenorm.tuning import row_count_samples
@@ -74,7 +78,7 @@ def test_only_the_width_and_dtype_decide_the_order_of_summation(center, dtype):
                 norm(x, x.t().contiguous().t(), gate=x.contiguous())
                 (cutenorm.layernorm if center else cutenorm.rmsnorm)(x.contiguous(), x[0].clone())
         tilings = [variant.tiling for variant in recorder.fastest | recorder.general]
-        assert len({(each.threads_per_row, each.chunks, each.cluster, each.rounds) for each in tilings}) == 1
+        assert len({(each.threads_per_row, each.vectors, each.cluster, each.column_tiles) for each in tilings}) == 1
         assert all(each.threads % 32 == 0 and each.threads <= 1024 for each in tilings)
 
 
@@ -91,7 +95,7 @@ def test_threads_compile_a_variant_once(empty_cache, monkeypatch):
     "damage", [lambda data: b"", lambda data: data[:-100], lambda data: data[:-9] + b"x" + data[-8:]]
 )
 def test_a_damaged_entry_is_replaced(empty_cache, damage):
-    good, entry = sources.compiled(forward_variant()), empty_cache / entry_name(forward_variant())
+    good, entry = sources.compiled(forward_variant()), cache.entry_path(forward_variant())
     entry.write_bytes(damage(entry.read_bytes()))
     assert cache.read(forward_variant()) is None
     assert sources.compiled(forward_variant()).image == good.image == cache.read(forward_variant()).image
@@ -114,7 +118,7 @@ def test_eight_processes_on_one_cold_cache(empty_cache):
     """
     for process in [start_python(code) for _ in range(8)]:
         finish(process)
-    assert cache.read(forward_variant()) and not list(empty_cache.glob("*.draft"))
+    assert cache.read(forward_variant()) and not list(empty_cache.glob("*/*.draft"))
 
 
 @pytest.mark.gpu
@@ -141,3 +145,53 @@ def test_a_cubin_that_the_driver_refuses_gets_a_clear_error():
     with pytest.raises(RuntimeError, match="reported CUDA_ERROR_.* while loading a kernel"):
         driver.Kernel(cubin, 32, 1, 0)
     assert cutenorm.rmsnorm(x).allclose(x)
+
+
+@pytest.mark.parametrize("arch", ["sm_107", "sm_110"])
+def test_a_card_that_needs_cuda_13_compiles_or_says_what_to_install(arch, monkeypatch):
+    import cutlass
+
+    variant = replace(forward_variant(), target=Target.named(arch))
+    if (cutlass.CUDA_VERSION.major, cutlass.CUDA_VERSION.minor) >= (13, 4):
+        assert compiler.compile_variant(variant).cubin.startswith(b"\x7fELF")
+    monkeypatch.setattr(cutlass, "CUDA_VERSION", SimpleNamespace(major=12, minor=9))
+    with pytest.raises(ValueError, match=r"pip install --upgrade 'nvidia-cutlass-dsl\[cu13\]'"):
+        compiler.compile_variant(variant)
+
+
+def test_a_rocm_torch_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(RuntimeError, match="need an NVIDIA GPU"):
+        device.Card(0)
+
+
+def test_a_driver_that_is_too_old_for_a_cubin_is_named(monkeypatch):
+    monkeypatch.setattr(driver, "driver_version", lambda: "12.8")
+    with pytest.raises(RuntimeError, match="compiled for CUDA 13, and the driver runs up to CUDA 12.8"):
+        driver.Kernel(Cubin(b"", "", 0, 13), 32, 1, 0)
+
+
+def test_each_build_of_the_compiler_has_its_own_cache(empty_cache, tmp_path, monkeypatch):
+    def install(build, size):
+        libraries = tmp_path / f"{build} {size}" / "_mlir/_mlir_libs"
+        libraries.mkdir(parents=True, exist_ok=True)
+        (libraries / f"_cutlass_ir.{build}.so").write_bytes(bytes(size))
+        spec = SimpleNamespace(origin=libraries.parent.parent / "__init__.py")
+        monkeypatch.setattr(compiler, "importlib", SimpleNamespace(util=SimpleNamespace(find_spec=lambda name: spec)))
+
+    monkeypatch.setattr(compiler, "identity", compiler.identity.__wrapped__)
+    install("cu13", 10)
+    cache.write(forward_variant(), cubin := Cubin(b"image", "symbol", 0, 13))
+    for build, size, wanted in (("cu12", 10, None), ("cu13", 11, None), ("cu13", 10, cubin)):
+        install(build, size)
+        assert cache.read(forward_variant()) == wanted
+
+
+def test_a_compile_is_logged_with_its_purpose_and_time(empty_cache, caplog):
+    with caplog.at_level(logging.INFO, "cutenorm"):
+        for _ in range(2):
+            sources.compiled(forward_variant())
+    (record,) = [record for record in caplog.records if record.name == "cutenorm"]
+    assert re.match(
+        r"Compiled a forward kernel for sm_90 at width 256 that reads bfloat16.* in [\d.]+ s", record.message
+    )

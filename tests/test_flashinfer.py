@@ -139,3 +139,19 @@ def test_in_place_under_inference_mode(device):
     with torch.inference_mode():
         ours = outcome("fused_add_rmsnorm", flashinfer.fused_add_rmsnorm, device)
     assert_within_contract(ours["result"], expected("fused_add_rmsnorm", device)["y"])
+
+
+@pytest.mark.parametrize("where", ["cpu", "beside the input"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, FP32], ids=str)
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1, 1)], ids=str)
+def test_every_static_scale_that_flashinfer_takes(device, where, dtype, shape):
+    x, weight = inputs(ROWS, WIDTH, device).values()
+    q, scale = torch.empty_like(x, dtype=E4M3), torch.full(shape, 2**-5, dtype=dtype)
+    flashinfer.rmsnorm_quant(q, x, weight, scale if where == "cpu" else scale.to(device))
+    assert_quantised(q, torch.tensor(2**-5), Reference(False, 1e-6).expected({"x": x, "weight": weight})["y"])
+
+
+def test_the_norms_are_also_in_flashinfer_norm():
+    from cutenorm.flashinfer.norm import rmsnorm
+
+    assert flashinfer.norm.rmsnorm is rmsnorm is flashinfer.rmsnorm

@@ -121,6 +121,21 @@ def test_a_large_mean_does_not_cancel(device):
     assert y.std(-1).tolist() == pytest.approx([1] * 4, abs=1e-3)
 
 
+@pytest.mark.parametrize("column", [0, 1, 2048, 4095])
+def test_an_outlier_in_any_column(device, column):
+    x = randn(64, 4096, device=device, dtype=FP32)
+    x[:, column] = 1000
+    check(True, {"x": x, "dy": torch.randn_like(x)})
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize("width", [3, 111, 768, 1152, 4097, 5120, 40000])
+def test_huge_constant_rows_give_the_bias(device, dtype, width):
+    weight, bias = inputs(1, width, device, dtype, ("weight", "bias")).values()
+    x = torch.tensor([[3e38], [-3e38]], device=device, dtype=dtype).repeat(1, width)
+    assert torch.equal(cutenorm.layernorm(x, weight, bias), bias.expand(2, width))
+
+
 @pytest.mark.parametrize("value", [300, 60000])
 def test_fp16_squares_do_not_overflow(device, value):
     assert (cutenorm.rmsnorm(torch.full((2, 1024), value, dtype=FP16, device=device)) == 1).all()

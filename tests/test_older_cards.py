@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cutenorm
-from cutenorm.runtime import device, plan
+from cutenorm.runtime import device, execution
 from cutenorm.spec import Target
 
 from .helpers import FP32, check, inputs, laid_out
@@ -20,9 +20,10 @@ def downgrade(monkeypatch):
         card = device.card(torch.cuda.current_device())
         older = replace(Target.named("sm_86"), arch=card.target.arch)
         monkeypatch.setattr(card, "target", older)
-        monkeypatch.setattr(plan.state, "plans", {})
+        execution.state.clear()
 
-    return apply
+    yield apply
+    execution.state.clear()
 
 
 @pytest.mark.parametrize("width", [768, 8192, 16384, 32767, 32776, 70001])

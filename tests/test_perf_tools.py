@@ -7,10 +7,11 @@ import subprocess
 import pytest
 import torch
 
+from cutenorm.runtime.cubin import package_hash
 from perf import redraw, regression, results
 from perf.cases import ALL, HELD_OUT
 from perf.report import case_of
-from scripts import sweep
+from scripts import gpu_record, sweep
 
 from .helpers import ROOT
 
@@ -73,3 +74,17 @@ def test_the_profiling_script_says_what_is_missing():
     assert (
         run.returncode == 1 and ("needs a CUDA GPU" if shutil.which("ncu") else "ncu is not on the PATH") in run.stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("source", "word", "status"), [(package_hash(), "fresh", 0), ("other", "STALE", 1)], ids=["same", "other"]
+)
+def test_a_tag_needs_a_gpu_record_of_its_own_source(source, word, status, tmp_path, monkeypatch, capsys):
+    record = {"source": source, "tests": {"passed": 1}, "card": "H200", "date": "today"}
+    (tmp_path / "record.json").write_text(json.dumps(record))
+    monkeypatch.setattr(gpu_record, "RECORD", tmp_path / "record.json")
+    for flags, wanted in (([], 0), (["--require-fresh"], status)):
+        monkeypatch.setattr("sys.argv", ["gpu_record", "status", *flags])
+        with pytest.raises(SystemExit) as stop:
+            raise SystemExit(gpu_record.main() or 0)
+        assert stop.value.code == wanted and word in capsys.readouterr().out

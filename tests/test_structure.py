@@ -1,18 +1,23 @@
 """Which modules may import which."""
 
 import ast
+import re
+from collections import Counter
 
 import pytest
 
 from .helpers import ROOT, python
 
 LAYERS = [
-    {"spec", "tables", "accuracy", "timing"},
+    {"dtypes", "tables", "accuracy", "timing", "torch_private"},
+    {"formula"},
+    {"spec"},
     {"tiling"},
     {"kernels", "tuning"},
     {"runtime"},
     {"ops"},
-    {"functional"},
+    {"options", "fusion"},
+    {"named_functions", "released_ops"},
     {"nn", "flashinfer", "public_ops"},
     {"integrations"},
     {"__init__"},
@@ -43,7 +48,57 @@ def test_imports_point_down(source):
     assert all(HEIGHT[name] < HEIGHT[part] for name in own)
     assert "cuda" not in others or source.as_posix() == "runtime/driver.py"
     assert "cutlass" not in others or part == "kernels"
-    assert "torch" not in others or part not in ("kernels", "tuning", "tiling", "spec")
+    assert "torch" not in others or part not in ("kernels", "tuning", "tiling", "spec", "formula", "dtypes")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "home"),
+    [
+        (r"torch(\.\w+)*\._[a-zA-Z]|from torch\S* import _|\._dynamo", "torch_private.py"),
+        (r"cutlass\._|cutlass_dsl", "kernels/low_level.py"),
+    ],
+    ids=["torch", "DSL"],
+)
+def test_private_names_are_reached_through_one_file(pattern, home):
+    assert [
+        source.as_posix() for source in SOURCES if re.search(pattern, (ROOT / "cutenorm" / source).read_text())
+    ] == [home]
+
+
+def test_no_two_files_or_classes_share_a_name():
+    files = [source.parent.name if source.stem == "__init__" else source.stem for source in SOURCES]
+    trees = [ast.parse((ROOT / "cutenorm" / source).read_text()) for source in SOURCES]
+    classes = [node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    for names in (files, classes):
+        assert [name for name, count in Counter(name.removesuffix("s") for name in names).items() if count > 1] == []
+
+
+def test_it_works_where_torchs_private_names_are_missing():
+    code = """
+        import pkgutil, torch
+
+        def refuse(name):
+            raise AttributeError(name)
+
+        real, pkgutil.resolve_name = pkgutil.resolve_name, refuse
+        import cutenorm
+        pkgutil.resolve_name = real
+        from tests.helpers import check, inputs
+
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        assert not cutenorm.torch_private.CAN_SKIP_DISPATCHER
+        for rows in (3, 5, 5):
+            check(True, inputs(rows, 64, device, names=("x", "residual", "weight", "bias", "dy", "dsum")))
+        x, weight = inputs(4, 64, device).values()
+        assert torch.equal(cutenorm.flashinfer.rmsnorm(x, weight, out=torch.empty_like(x)), cutenorm.rmsnorm(x, weight))
+        assert torch.equal(cutenorm.transpose(x), x.t())
+        assert torch.equal(torch.compile(cutenorm.rmsnorm, fullgraph=True)(x, weight), cutenorm.rmsnorm(x, weight))
+        with torch.autocast(device, torch.bfloat16):
+            ours, theirs = (module.layer_norm(x, (64,)) for module in (cutenorm.nn.functional, torch.nn.functional))
+        torch.testing.assert_close(ours, theirs)
+        print("works")
+    """
+    assert "works" in python(code)
 
 
 def test_importing_starts_nothing_heavy_and_a_forked_child_works():

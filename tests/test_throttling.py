@@ -1,14 +1,21 @@
 """The backward kernel's timetable, and the limit on a forward's blocks: they change when work is done, and no bit."""
 
+import re
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 
-from cutenorm.runtime import device, plan
-from cutenorm.runtime.backward_launches import backward_schedule
-from cutenorm.spec import Formula, Target
+import cutenorm
+from cutenorm.kernels.build import build
+from cutenorm.ops.evaluation import Evaluation
+from cutenorm.runtime import device, execution
+from cutenorm.spec import Target
 from cutenorm.timing import capture_stream, device_time
 from cutenorm.tuning.occupancy import block_limit, limiting_shared_memory
 from cutenorm.tuning.pace import SHARE, Memory
+from perf.busy_card import time_beside
 from perf.cases import Case
 from perf.contenders import call_of, variants_of
 
@@ -23,12 +30,26 @@ def throttled_card():
         pytest.skip("kernels hold no reads back on this card")
 
 
+def launches_of(call):
+    launches, real = [], Evaluation.schedule
+    spy = mock.patch.object(Evaluation, "schedule", lambda *arguments: launches.extend(real(*arguments).launches))
+    with spy, execution.recording(Target.named("sm_90")) as card:
+        card.memory, card.multiprocessors, card.resident_clusters = H200, 132, lambda *_: 132
+        call()
+    return launches
+
+
 def planned_nanoseconds(x, dy, weight):
-    card = device.Recorder(Target.named("sm_90"))
-    card.memory, card.multiprocessors, card.resident_clusters = H200, 132, lambda variant: 132
-    read = {"x": x, "dy": dy, "weight": weight, "rstd": x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)}
-    (launch,) = backward_schedule(read, {"dx": torch.empty_like(x)}, Formula(), {}, card).launches
+    y = cutenorm.rmsnorm(leaf := x.detach().requires_grad_(), weight)
+    (launch,) = launches_of(lambda: torch.autograd.grad(y, leaf, dy))
     return launch.values["tile_nanoseconds"] * launch.values["rows"] / launch.variant.tiling.tile_rows
+
+
+def slow_down_the_timetable(monkeypatch):
+    """To 100 bytes a nanosecond, in this thread."""
+    monkeypatch.setattr(device.card(torch.cuda.current_device()), "memory", Memory(100.0, 0))
+    for name in ("plans", "bindings"):
+        monkeypatch.setattr(execution.state, name, execution.Memo())
 
 
 def meta(*shape):
@@ -57,17 +78,35 @@ def test_several_waves_of_blocks_are_not_paced():
     )
 
 
+@pytest.mark.parametrize("enable_pdl", [None, True, False])
+@pytest.mark.parametrize("name", ["rmsnorm", "fused_add_rmsnorm"])
+def test_a_drop_in_signals_its_successor_early_unless_told_not_to(name, enable_pdl):
+    tensors = [meta(16, 4096) for _ in range(1 + ("add" in name))]
+    (launch,) = launches_of(partial(getattr(cutenorm.flashinfer, name), *tensors, meta(4096), enable_pdl=enable_pdl))
+    assert launch.values["signals_early"] == (enable_pdl is not False)
+    assert re.search(r"@\S+ bra\s+\S+;\s+(//.*\s+)*griddepcontrol.launch_dependents", build(launch.variant).ptx)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("throttled_card")
+@pytest.mark.parametrize("held", [1, 16])
+def test_no_block_keeps_a_timetable_while_another_stream_holds_some_sms(held, monkeypatch):
+    case = Case("rms_bwd", 8192, 8192)
+    slow_down_the_timetable(monkeypatch)
+    with torch.autograd.set_multithreading_enabled(False), torch.cuda.stream(capture_stream()):
+        assert min(time_beside([call_of(case, "cuda")], held)) * 1000 < case.bytes_moved / 100 / 2
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("throttled_card")
 @pytest.mark.parametrize("width", [1024, 4097, 18432])
 def test_a_slow_timetable_is_kept_and_changes_no_bit(width, monkeypatch):
-    card, case = device.card(torch.cuda.current_device()), Case("ln_bwd", 2**25 // width, width)
+    case = Case("ln_bwd", 2**25 // width, width)
     tensors = inputs(case.rows, width, "cuda", names=("x", "weight", "bias", "dy"))
     with torch.autograd.set_multithreading_enabled(False), torch.cuda.stream(capture_stream()):  # one thread's plans
         torch.cuda.synchronize()
         usual = run(True, tensors)
-        monkeypatch.setattr(card, "memory", Memory(100.0, 0))
-        monkeypatch.setattr(plan.state, "plans", {})
+        slow_down_the_timetable(monkeypatch)
         assert all(torch.equal(result, usual[name]) for name, result in run(True, tensors).items())
         assert device_time([call_of(case, "cuda")], replays=3) * 1000 > case.bytes_moved / 100
 

@@ -3,6 +3,7 @@ name: CI
 on:
   push:
     branches: [main]
+    tags: ["*"]
   pull_request:
 
 jobs:
@@ -17,3 +18,6 @@ jobs:
       - run: bash .ci/run
         env:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      # CI has no GPU, so a release needs the record of a GPU run on exactly this source.
+      - if: startsWith(github.ref, 'refs/tags/')
+        run: .venv/bin/python -m scripts.gpu_record status --require-fresh

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from ..runtime import sources
-from ..runtime.bundle import write_bundle
-from ..runtime.plan import recording
+from ..runtime.bundle import Bundle, write_bundle
+from ..runtime.execution import recording
 from ..spec import MAX_WIDTH, Target
 from ..tiling import Variant
 from ..tuning import row_count_samples
@@ -84,3 +84,4 @@ def run(arguments: Namespace) -> None:
     cubins = on_all_cores(sources.compiled, variants)
     write_bundle(output, cubins, shlex.join(["python", "-m", "cutenorm", *sys.argv[1:]]))
     print(f"Wrote {len(cubins)} kernels to {output}. Set CUTENORM_BUNDLE to its path.")
+    print(f"It needs a driver for CUDA {Bundle(output).cuda_major} or newer.")

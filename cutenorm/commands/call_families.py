@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import flashinfer
-from .. import functional as norms
-from ..spec import QUANT_BLOCK
+from .. import flashinfer, transpose
+from .. import named_functions as norms
+from ..dtypes import QUANT_BLOCK
 
 FP32 = torch.float32
 Calls = Iterator[Callable[[], Any]]
@@ -104,7 +104,7 @@ def drop_ins(example: Example) -> Calls:
 
 
 def transposes(example: Example) -> Calls:
-    yield partial(norms.transpose, example.x.new_empty(64, 64))
+    yield partial(transpose, example.x.new_empty(64, 64))
 
 
 FAMILIES = {

@@ -8,8 +8,8 @@ from importlib import metadata
 import torch
 
 from .. import __version__
-from ..runtime.cache import cache_folder
 from ..runtime.cubin import source_hash
+from ..runtime.disk_cache import cache_folder
 from ..runtime.driver import driver_version
 from ..runtime.sources import active_bundle
 
@@ -28,10 +28,11 @@ def run(arguments: Namespace) -> None:
         print(f"GPU {index}: {card.name}, sm_{card.major}{card.minor}, driver for CUDA {driver_version()}")
     if not torch.cuda.device_count():
         print("GPU: none")
-    print(f"Cache {cache_folder()}: {census(file.name for file in cache_folder().glob('*.kernel'))}")
+    print(f"Cache {cache_folder()}: {census(file.name for file in cache_folder().glob('*/*.kernel'))}")
     if bundle := active_bundle():
         for name in bundle.names:
             bundle.cubin(name)
         print(f"Bundle {bundle.path}: {census(bundle.names)}; all checksums match\nBuilt by: {bundle.command}")
+        print(f"It needs a driver for CUDA {bundle.cuda_major} or newer")
     else:
         print("Bundle: none (CUTENORM_BUNDLE is not set)")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..spec import ITEMSIZE, QUANT_MAX
+from ..dtypes import KERNEL_FLOATS
 
 HIDDEN = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim")
 # Norms inside the attention block, and the stages of vision models.
@@ -44,7 +44,7 @@ def read_config(path: Path) -> tuple[list[int], list[str]]:
         widths |= {*hidden, *sizes(path, section, INNER)}
         if hidden and heads and not section.get("head_dim") and hidden[0] % heads[0] == 0:
             widths.add(hidden[0] // heads[0])
-        dtypes |= {str(section.get(name)) for name in ("dtype", "torch_dtype")} & (ITEMSIZE.keys() - QUANT_MAX.keys())
+        dtypes |= {str(section.get(name)) for name in ("dtype", "torch_dtype")} & set(KERNEL_FLOATS)
     if not widths:
         raise ValueError(f"{path} names no width ({', '.join(HIDDEN)}); pass --width")
     return sorted(widths), sorted(dtypes)

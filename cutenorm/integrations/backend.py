@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ..nn import functional as drop_ins
 from ..ops.library import ops
+from ..torch_private import compile_with_inductor
 from .graph_terms import is_tensor, operands, value_of
 from .matcher import Match, match_at, nothing_changes_between
 
@@ -73,9 +74,5 @@ def replace_norms(module: GraphModule) -> None:
 def compile_backend(
     module: GraphModule, example_inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Any:
-    from torch import _inductor
-
     replace_norms(module)
-    return _inductor.compile(
-        module, list(example_inputs), {**(_inductor.list_mode_options(mode) if mode else {}), **(options or {})}
-    )
+    return compile_with_inductor(module, list(example_inputs), mode, options or {})

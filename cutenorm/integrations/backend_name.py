@@ -7,7 +7,7 @@ from importlib import import_module, metadata
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-REGISTRY = "torch._dynamo.backends.registry"
+from ..torch_private import DYNAMO_REGISTRY as REGISTRY
 
 
 def backend() -> Any:

@@ -8,9 +8,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ..ops.options import Options
+from ..options import Options
+from ..runtime.operation import memory_order
 from .observer import Mismatch
-from .recipe import Geometry, Recipe, Signature, memory_order
+from .recipe import Geometry, Recipe, Signature
 from .trials import FP32, FP32_TOLERANCE, HALVES, DoesNotRun, Trial, close, own_tensors
 
 HALF_TOLERANCE = 0.04  # five bf16 steps: the module may round each of its own steps

@@ -7,10 +7,9 @@ can, and it also keeps a probe from drawing random numbers or starting a collect
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..torch_private import DispatchMode, autocast_knows, tree_flatten, tree_map_only
 
 ROOTS = {"sqrt", "rsqrt", "std", "linalg_vector_norm", "native_layer_norm", "_fused_rms_norm"}
 ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "addcmul", "reciprocal", "pow", "silu", "sigmoid"}
@@ -23,7 +22,7 @@ class Mismatch(Exception):
     """The module is not a norm that cutenorm has. The message says why."""
 
 
-class Observer(TorchDispatchMode):
+class Observer(DispatchMode):
     """Run it under inference_mode, where composite ops arrive whole, as they do at autocast."""
 
     def __init__(self, autocast: str | None) -> None:
@@ -35,11 +34,7 @@ class Observer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__.removesuffix("_")
         # Of the ops that a norm uses, all that autocast knows run in fp32, apart from addcmul.
-        if (
-            self.autocast
-            and name != "addcmul"
-            and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), self.autocast)
-        ):
+        if self.autocast and name != "addcmul" and autocast_knows(func.name(), self.autocast):
             args = tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, args)
         with self:
             result = func.decompose(*args, **kwargs)
@@ -48,7 +43,7 @@ class Observer(TorchDispatchMode):
         if func.namespace != "aten" or not (name in ALLOWED or func.is_view):
             raise Mismatch(f"it calls {func.overloadpacket}")
         result = func(*args, **kwargs)
-        self.numbers += [value for value in tree_leaves((args, kwargs)) if isinstance(value, float)]
+        self.numbers += [value for value in tree_flatten((args, kwargs))[0] if isinstance(value, float)]
         if not func.is_view:
-            self.results.append(tree_leaves(result)[0].clone())
+            self.results.append(tree_flatten(result)[0][0].clone())
         return result

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..ops.checks import FLOATS
-from ..ops.options import Options
+from ..options import Options
+from ..runtime.operation import memory_order
+from ..torch_private import constant_under_dynamo
 from .fitting import fit
 from .observer import Mismatch
-from .recipe import Geometry, Recipe, Signature, memory_order
+from .recipe import Geometry, Recipe, Signature
 from .trials import FP32, DoesNotRun, cpu_copy, own_tensors
 
 MOST_PARAMETER_ELEMENTS = 2**20
@@ -119,7 +121,7 @@ class Profile:
         return self.recipes[signature]
 
     def recipe_for(self, module: nn.Module, x: Tensor, gate: Tensor | None) -> Recipe | str:
-        device, key = ("cuda", "AutocastCUDA") if x.is_cuda else ("cpu", "AutocastCPU")
+        device = "cuda" if x.is_cuda else "cpu"
         gate_dtype, gate_order = (
             (None, None) if gate is None else (gate.dtype, memory_order(gate if gate.dim() == x.dim() else x))
         )
@@ -130,7 +132,7 @@ class Profile:
             gate_dtype,
             gate_order,
             dtypes,
-            key if torch.is_autocast_enabled(device) else None,
+            device if torch.is_autocast_enabled(device) else None,
         )
         if not torch.compiler.is_dynamo_compiling():
             return self.recipe(signature)
@@ -138,6 +140,7 @@ class Profile:
         return fields if isinstance(fields, str) else Recipe(Geometry(*fields[0]), Options(*fields[1]), *fields[2:])
 
 
+@constant_under_dynamo
 def recipe_as_constants(profile_name: str, signature: tuple[Any, ...]) -> Any:
     """Dynamo takes tuples of numbers and strings as constants, but not objects with methods."""
     recipe = by_name[profile_name].recipe(signature)
@@ -146,7 +149,3 @@ def recipe_as_constants(profile_name: str, signature: tuple[Any, ...]) -> Any:
         if isinstance(recipe, str)
         else tuple(tuple(field) if isinstance(field, tuple) else field for field in astuple(recipe))
     )
-
-
-# torch.compiler.assume_constant_result, without its import of Dynamo: the fitting runs while the graph is traced.
-recipe_as_constants._dynamo_marked_constant = True  # type: ignore[attr-defined]

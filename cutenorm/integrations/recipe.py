@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops import calls
-from ..ops.options import Options
-from ..runtime.layout import dtype_name
+from ..dtypes import dtype_name
+from ..ops.calls import call
+from ..options import Options, describe_norm
 
 PROFILE = "_cutenorm_profile"  # the attribute of a patched module; where it is None, the original forward runs
 
@@ -21,20 +21,7 @@ class Signature(NamedTuple):
     gate_dtype: torch.dtype | None
     gate_order: tuple[int, ...] | None
     parameter_dtypes: tuple[torch.dtype, ...]
-    autocast: str | None  # the dispatch key, where it is on
-
-
-def memory_order(tensor: Tensor) -> tuple[int, ...]:
-    """An insertion sort, because torch.compile can follow comparisons of symbolic strides but not `sorted`."""
-    if tensor.is_contiguous():
-        return tuple(range(tensor.dim()))
-    order: list[int] = []
-    for axis in range(tensor.dim()):
-        position = len(order)
-        while position and tensor.stride(order[position - 1]) < tensor.stride(axis):
-            position -= 1
-        order.insert(position, axis)
-    return tuple(order)
+    autocast: str | None  # the device, where it is on
 
 
 @dataclass(frozen=True)
@@ -81,7 +68,7 @@ class Recipe:
             geometry.parameter(getattr(module, name)) if name else None for name in (self.weight, self.bias)
         )
         gate = gate if gate is None or gate.shape == x.shape else gate.expand_as(x)
-        y = calls.norm((geometry.rows(x), None, weight, bias, geometry.rows(gate), None), self.options)[0]
+        y = call(describe_norm, self.options, (geometry.rows(x), None, weight, bias, geometry.rows(gate), None))[0]
         return geometry.restored(y, x)
 
     def __str__(self) -> str:

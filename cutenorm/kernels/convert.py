@@ -1,14 +1,15 @@
 """Conversions between fp32 values and the 32-bit words in which every dtype is moved."""
 
 import operator
-from collections.abc import Sequence
+import struct
 from functools import reduce
 from itertools import pairwise
 
 from cutlass import Float32, Int32, cute
 
-from ..spec import QUANT_MAX
-from .dsl import Value, Vector, elements, ptx, select, vector_of
+from ..dtypes import QUANT_MAX
+from ..formula.graph import Node
+from .values import Vector, Words, elements, ptx, select, vector_of
 
 # Written in PTX so that the compiler cannot move a conversion into the branch that holds its load,
 # where it would wait for that load before the next one is issued.
@@ -34,17 +35,17 @@ PACK = {
 FP8_MANTISSA_AND_BIAS = {"float8_e4m3fn": (3, 7), "float8_e5m2": (2, 15)}
 
 
-def unpack_word(word: Value, dtype: str) -> list[Value]:
+def unpack_word(word: Int32, dtype: str) -> list[Float32]:
     if dtype == "float32":
         return [ptx(UNPACK[dtype], write_only_types=[Float32], read_only_args=[word])]
     return list(ptx(UNPACK[dtype], write_only_types=[Float32, Float32], read_only_args=[word]))
 
 
-def unpack(words: Sequence[Value], dtype: str) -> Vector:
+def unpack(words: Words, dtype: str) -> Vector:
     return vector_of([value for word in words for value in unpack_word(word, dtype)])
 
 
-def pack(values: Vector, dtype: str, fp8_convert: bool = True) -> list[Value]:
+def pack(values: Vector, dtype: str, fp8_convert: bool = True) -> list[Int32]:
     """Rounds to nearest even. The 8-bit dtypes saturate."""
     if dtype == "float32":
         return elements(values.bitcast(Int32))
@@ -57,11 +58,27 @@ def pack(values: Vector, dtype: str, fp8_convert: bool = True) -> list[Value]:
     ]
 
 
-def rounded(values: Vector, dtype: str | None) -> Vector:
-    return values if dtype is None or dtype == "float32" else unpack(pack(values, dtype), dtype)
+def is_exact_in(dtype: str, term: Node | float) -> bool:
+    """Whether a 16-bit dtype holds all of its values. Eighths up to 16 fit in either."""
+    if isinstance(term, Node) and term.step != "literal":
+        return term.dtype == dtype
+    value = float(term.name) if isinstance(term, Node) else term
+    return abs(value) <= 16 and (8 * value).is_integer()
 
 
-def joined(parts: Sequence[Value], itemsize: int) -> list[Value]:
+def packed_fma(a: Int32, b: Int32, c: Int32, dtype: str) -> Int32:
+    # An input may be a constant, and the instruction takes only registers.
+    moves = "{ .reg .b32 a, b, c; mov.b32 a, {$r0}; mov.b32 b, {$r1}; mov.b32 c, {$r2};"
+    text = f"{moves} fma.rn.{'bf16' if dtype == 'bfloat16' else 'f16'}x2 {{$w0}}, a, b, c; }}"
+    return ptx(text, write_only_types=[Int32], read_only_args=[a, b, c])
+
+
+def packed_constant(value: float, dtype: str) -> Int32:
+    half = struct.pack("<e", value) if dtype == "float16" else struct.pack("<f", value)[2:]
+    return Int32(int.from_bytes(2 * half, "little", signed=True))
+
+
+def joined(parts: Words, itemsize: int) -> list[Int32]:
     """Words from zero-extended elements, lowest address first."""
     per_word, words = 4 // itemsize, []
     for first in range(0, len(parts), per_word):
@@ -70,13 +87,13 @@ def joined(parts: Sequence[Value], itemsize: int) -> list[Value]:
     return words
 
 
-def element_bits(words: Sequence[Value], index: int, itemsize: int) -> Value:
+def element_bits(words: Words, index: int, itemsize: int) -> Int32:
     """A word whose low bytes are element `index`."""
     word, byte = divmod(index * itemsize, 4)
     return words[word] >> (8 * byte) if byte else words[word]
 
 
-def funnelled(words: Sequence[Value], bits: Value, itemsize: int) -> list[Value]:
+def funnelled(words: Words, bits: Int32, itemsize: int) -> list[Int32]:
     """One word fewer, starting `bits` modulo 32 into the first."""
     if itemsize == 4:
         return list(words[:-1])
@@ -84,13 +101,13 @@ def funnelled(words: Sequence[Value], bits: Value, itemsize: int) -> list[Value]
     return [ptx(shift, write_only_types=[Int32], read_only_args=[low, high, bits]) for low, high in pairwise(words)]
 
 
-def interleave(first: Value, second: Value, selector: int) -> Value:
+def interleave(first: Int32, second: Int32, selector: int) -> Int32:
     return ptx(
         f"prmt.b32 {{$w0}}, {{$r0}}, {{$r1}}, {selector};", write_only_types=[Int32], read_only_args=[first, second]
     )
 
 
-def transpose_words(words: list[Value]) -> list[Value]:
+def transpose_words(words: list[Int32]) -> list[Int32]:
     """Transposes the 1x1, 2x2 or 4x4 elements that one word from each of as many rows holds."""
     if len(words) == 1:
         return words
@@ -100,7 +117,7 @@ def transpose_words(words: list[Value]) -> list[Value]:
     return [word for pair in zip(upper, lower, strict=True) for word in transpose_words(list(pair))]
 
 
-def fp8_code(value: Value, dtype: str) -> Value:
+def fp8_code(value: Float32, dtype: str) -> Int32:
     """What cvt.rn.satfinite gives, in integer arithmetic, for cards that lack the instruction."""
     mantissa, bias = FP8_MANTISSA_AND_BIAS[dtype]
     dropped = 23 - mantissa

@@ -1,59 +1,70 @@
 """The backward pass's second launch: adds the blocks' partial sums in a fixed order, and rounds once."""
 
-from cutlass import Float32, Int32, Int64, Uint32, cute
+import operator
 
-from ..spec import ITEMSIZE, FinishSpec, Target
-from ..tiling import FINISH_COLUMNS, FINISH_THREADS, WARP
-from .block import follow_previous_kernel
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, Numeric, Uint32, cute, range_constexpr
+
+from ..dtypes import ITEMSIZE
+from ..tiling import FINISH_COLUMNS, FINISH_THREADS, WARP, Variant
+from .addresses import SharedMemory, copy_if, memory, store_element, word_atom
 from .convert import pack
-from .dsl import SharedMemory, Value, elements, loop, memory, registers, store_element, vector_of, when
-from .geometry import Arguments, split_index
-from .reduce import pairwise
+from .coordinates import split_index
+from .thread_block import follow_previous_kernel, named_arguments
+from .values import elements, pairwise, registers, vector_of
 
 LANES = FINISH_COLUMNS // 4  # each reads four columns
 SLICES = FINISH_THREADS // LANES  # threads that share a column
+WARPS = FINISH_THREADS // WARP
 IN_FLIGHT = 9  # loads a thread issues together: one round trip covers two partial rows for each of 144 SMs
 
 
-def finish(spec: FinishSpec, target: Target, arguments: Arguments, shared: SharedMemory) -> None:
-    block, parameter, _ = cute.arch.block_idx()
-    blocks_per_row = Uint32((arguments["width"] + (FINISH_COLUMNS - 1)) // FINISH_COLUMNS)
-    row, first = Int64(Uint32(block) // blocks_per_row), Int64(Uint32(block) % blocks_per_row) * FINISH_COLUMNS
-    table = shared.take(4 * FINISH_COLUMNS * FINISH_THREADS // WARP)
-    follow_previous_kernel(target)
-    for index, dtype in enumerate(spec.dtypes):
-        with when((parameter == index) & (row < arguments[f"rows{index}"])):
-            count, pitch = arguments[f"count{index}"], arguments["pitch"]
+@cute.kernel
+def cutenorm_finish(variant: Constexpr[Variant], shared: Constexpr[SharedMemory], values: tuple[Numeric, ...]) -> None:
+    """blockIdx.y picks the output, and blockIdx.x one of its rows and 32 of its columns."""
+    arguments, dtypes = named_arguments(variant, values), variant.spec.dtypes
+    block, output, _ = cute.arch.block_idx()
+    table = shared.tensor(Float32, cute.make_layout((4, LANES, WARPS)))
+    follow_previous_kernel(variant.target)
+    for index in range_constexpr(len(dtypes)):
+        count, width, pitch = arguments[f"count{index}"], arguments[f"width{index}"], arguments[f"pitch{index}"]
+        blocks_per_row = Uint32((width + (FINISH_COLUMNS - 1)) // FINISH_COLUMNS)
+        row, first = Int64(Uint32(block) // blocks_per_row), Int64(Uint32(block) % blocks_per_row) * FINISH_COLUMNS
+        if (output == index) & (row < arguments[f"rows{index}"]):
             sum_by_warp(arguments[f"partials{index}"] + row * count * pitch * 4, first, count, pitch, table)
             cute.arch.barrier()
-            row_address = arguments[f"gradient{index}"] + row * arguments["width"] * ITEMSIZE[dtype]
-            store_totals(table, row_address, first, arguments["width"], dtype)
+            row_address = arguments[f"gradient{index}"] + row * width * ITEMSIZE[dtypes[index]]
+            store_totals(table, row_address, first, width, dtypes[index])
 
 
-def sum_by_warp(partials: Value, first: Value, count: Value, pitch: Value, table: Value) -> None:
+def sum_of_partial_rows(column_address: Int64, start: Int32, count: Int64, pitch: Int64) -> cute.TensorSSA:
+    loaded = [registers(4, Int32) for _ in range(IN_FLIGHT)]
+    for step, words in enumerate(loaded):
+        index = Int64(start + step * SLICES)
+        copy_if(index < count, word_atom(4), memory(column_address + index * pitch * 4, Int32, 4), words)
+    return pairwise([words.load().bitcast(Float32) for words in loaded], operator.add)
+
+
+@cute.jit
+def sum_by_warp(partials: Int64, first: Int64, count: Int64, pitch: Int64, table: cute.Tensor) -> None:
     thread = cute.arch.thread_idx()[0]
     own_slice, lane = split_index(thread, LANES)
     column, total = first + Int64(lane * 4), registers(4)
-    with when(column < pitch), loop(own_slice, Int32(count), SLICES * IN_FLIGHT) as start:
-        loaded = [registers(4) for _ in range(IN_FLIGHT)]
-        for step, values in enumerate(loaded):
-            index = Int64(start + step * SLICES)
-            with when(index < count):
-                values.store(memory(partials + (index * pitch + column) * 4, Float32, 4).load())
-        total.store(total.load() + pairwise([values.load() for values in loaded], lambda a, b: a + b))
+    if column < pitch:
+        for start in cutlass.range(own_slice, Int32(count), SLICES * IN_FLIGHT, unroll=1):
+            total.store(total.load() + sum_of_partial_rows(partials + column * 4, start, count, pitch))
     sums = elements(total.load())
-    for step in range(LANES.bit_length() - 1, WARP.bit_length() - 1):
+    for step in range_constexpr(LANES.bit_length() - 1, WARP.bit_length() - 1):
         sums = [value + cute.arch.shuffle_sync_bfly(value, 1 << step) for value in sums]
     warp, warp_lane = split_index(thread, WARP)
-    with when(warp_lane < LANES):
-        memory(table + (warp * LANES + lane) * 16, Float32, 4).store(vector_of(sums))
+    if warp_lane < LANES:
+        table[None, lane, warp].store(vector_of(sums))
 
 
-def store_totals(table: Value, row_address: Value, first: Value, width: Value, dtype: str) -> None:
-    thread, itemsize = cute.arch.thread_idx()[0], ITEMSIZE[dtype]
+@cute.jit
+def store_totals(table: cute.Tensor, row_address: Int64, first: Int64, width: Int64, dtype: str) -> None:
+    thread, by_column = cute.arch.thread_idx()[0], cute.group_modes(table, 0, 2)
     column = first + Int64(thread)
-    with when((thread < FINISH_COLUMNS) & (column < width)):
-        cells = [table + (warp * FINISH_COLUMNS + thread) * 4 for warp in range(FINISH_THREADS // WARP)]
-        total = pairwise([memory(cell, Float32)[0] for cell in cells], lambda a, b: a + b)
-        (word, *_) = pack(vector_of([total, total]), dtype)
-        store_element(row_address + column * itemsize, itemsize, word)
+    if (thread < FINISH_COLUMNS) & (column < width):
+        total = pairwise([by_column[thread, warp] for warp in range(WARPS)], operator.add)
+        store_element(row_address + column * ITEMSIZE[dtype], ITEMSIZE[dtype], pack(vector_of([total] * 2), dtype)[0])

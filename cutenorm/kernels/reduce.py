@@ -1,27 +1,20 @@
-"""One reduction over a row's team: shuffles in a warp, shared memory in a block, st.async in a cluster."""
+"""One reduction over a row: shuffles in a warp, shared memory in a block, st.async in a cluster."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute, range_constexpr
 
-from ..tiling import power_of_two, reduction_bytes
-from .dsl import Value, memory, pointer, registers, select, when
-from .movers import Context
+from ..tiling import exchanged_values, power_of_two
+from .strided import Context
+from .values import Invariant, Scalar, pairwise, registers, select
 
 # What a thread knows about a row. An entry that is a Python float is the same in every thread and is not exchanged.
 # All zeros must be the identity of the merge.
-State = list[Value]
+State = list[Scalar]
 Merge = Callable[[State, State], State]
-Item = TypeVar("Item")
 
 # Up to this many warps, each thread reads every warp's state: fewer steps than a second round of shuffles.
 READ_ALL_LIMIT = 8
-
-
-def pairwise(items: Sequence[Item], merge: Callable[[Item, Item], Item]) -> Item:
-    middle = (len(items) + 1) // 2
-    return items[0] if len(items) == 1 else merge(pairwise(items[:middle], merge), pairwise(items[middle:], merge))
 
 
 def add(first: State, second: State) -> State:
@@ -38,7 +31,7 @@ def merge_moments(first: State, second: State) -> State:
     count, delta = count_a + count_b, mean_b - mean_a
     if isinstance(count, float) and count_a == count_b:  # symmetric, so both lanes of a shuffle get the same bits
         spread = cute.math.fma(delta * delta, Float32(count_a / 2), m2_a + m2_b)
-        return [count, (mean_a + mean_b) * 0.5, spread]
+        return [count, cute.math.fma(mean_a, Float32(0.5), mean_b * 0.5), spread]  # their sum could overflow
     if isinstance(count, float):
         share = Float32(count_b / count)
     else:
@@ -47,7 +40,10 @@ def merge_moments(first: State, second: State) -> State:
     return [count, mean_a + step, cute.math.fma(step * count_a, delta, m2_a + m2_b)]
 
 
-def each_varying(state: State, change: Callable[[Value], Value]) -> State:
+MERGES: dict[str | None, Merge] = {"sum": add, "max": larger, "moments": merge_moments}
+
+
+def each_varying(state: State, change: Callable[[Float32], Float32]) -> State:
     return [value if isinstance(value, float) else change(value) for value in state]
 
 
@@ -62,69 +58,76 @@ def butterfly(state: State, merge: Merge, lanes: int) -> State:
     return state
 
 
-class TeamReducer:
+class RowReducer(Invariant):
     def __init__(self, context: Context) -> None:
-        self.tiling, self.place = context.tiling, context.place
-        self.parties = self.tiling.warps * self.tiling.cluster
-        if self.parties == 1:
+        self.tiling, self.thread = context.tiling, context.thread
+        self.warps = self.tiling.warps * self.tiling.cluster  # that share a row
+        if self.warps == 1:
             return
-        self.padded = power_of_two(self.parties)
-        self.team_bytes = reduction_bytes(self.tiling)
-        # Two buffers take turns, so one barrier for each exchange is enough.
-        self.buffers = context.shared.take(2 * self.tiling.groups * self.team_bytes)
+        # (warp, value, row, buffer). Two buffers take turns, so one barrier for each exchange is enough.
+        shape = (power_of_two(self.warps), exchanged_values(context.spec, self.tiling), self.tiling.block_rows, 2)
+        self.buffers = context.shared.tensor(Float32, cute.make_layout(shape))
         self.turn = registers(1, Int32)
         if self.tiling.cluster > 1:
-            self.barriers = context.shared.take(16)
-            with when(self.place.thread == 0):
-                for side in range(2):
-                    cute.arch.mbarrier_init(pointer(self.barriers + 8 * side, Int64, 8), 1)
-            cute.arch.mbarrier_init_fence()
-            cute.arch.cluster_arrive_relaxed()
-            cute.arch.cluster_wait()
+            self.barriers = context.shared.tensor(Int64, cute.make_layout(2)).iterator
+            self.initialise_barriers()
+
+    @cute.jit
+    def initialise_barriers(self) -> None:
+        if self.thread.in_block == 0:
+            cute.arch.mbarrier_init(self.barriers, 1)
+            cute.arch.mbarrier_init(self.barriers + 1, 1)
+        cute.arch.mbarrier_init_fence()
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
 
     def reduce(self, states: list[State], merge: Merge) -> list[State]:
         """Takes a state for each row that this thread holds, and returns the whole rows' states."""
         states = [butterfly(state, merge, self.tiling.lanes) for state in states]
-        if self.parties == 1:
+        if self.warps == 1:
             return states
         turn = self.turn[0]
         self.turn[0] = turn + 1
-        buffer = self.buffers + ((turn & 1) * self.tiling.groups + self.place.group) * self.team_bytes
         values = [value for state in states for value in state if not isinstance(value, float)]
-        lists = [buffer + 4 * self.padded * index for index in range(len(values))]
-        self.exchange(values, lists, turn)
+        lists = [self.buffers[None, index, self.thread.row, turn & 1] for index in range(len(values))]
+        (self.exchange_in_block if self.tiling.cluster == 1 else self.exchange_in_cluster)(values, lists, turn)
         unread = iter(lists)
         return [self.collect(each_varying(state, lambda _: next(unread)), merge) for state in states]
 
-    def exchange(self, values: list[Value], lists: list[Value], turn: Value) -> None:
-        """Puts each of this warp's values in its list, in every block of the team, and waits for the others'."""
-        slots = [start + 4 * self.place.warp for start in lists]
-        if self.tiling.cluster == 1:
-            with when(self.place.lane == 0):
-                for slot, value in zip(slots, values, strict=True):
-                    memory(slot, Float32)[0] = value
-            cute.arch.barrier()
-            return
-        barrier = pointer(self.barriers + 8 * (turn & 1), Int64, 8)
-        with when(self.place.thread == 0):
-            cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * len(values) * self.parties * self.tiling.groups)
-        with when(self.place.lane < self.tiling.cluster):
-            for slot, value in zip(slots, values, strict=True):
-                cute.arch.store_async_dsmem(pointer(slot, Int32, 4), value.bitcast(Int32), barrier, self.place.lane)
+    @cute.jit
+    def exchange_in_block(self, values: list[Float32], lists: list[cute.Tensor], turn: Int32) -> None:
+        """Puts each of this warp's values in its list, and waits for the other warps'."""
+        if self.thread.lane == 0:
+            for index in range_constexpr(len(values)):
+                cells = lists[index]
+                cells[self.thread.warp] = values[index]
+        cute.arch.barrier()
+
+    @cute.jit
+    def exchange_in_cluster(self, values: list[Float32], lists: list[cute.Tensor], turn: Int32) -> None:
+        """Lane i writes to block i. Each block's barrier counts the bytes that have arrived."""
+        barrier = self.barriers + (turn & 1)
+        if self.thread.in_block == 0:
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * len(values) * self.warps * self.tiling.block_rows)
+        if self.thread.lane < self.tiling.cluster:
+            for index in range_constexpr(len(values)):
+                cell = cute.recast_ptr(lists[index].iterator + self.thread.warp, dtype=Int32)
+                cute.arch.store_async_dsmem(cell, Float32.bitcast(values[index], Int32), barrier, self.thread.lane)
         cute.arch.mbarrier_wait(barrier, (turn >> 1) & 1)
 
     def collect(self, lists: State, merge: Merge) -> State:
-        if self.parties <= READ_ALL_LIMIT:
-            loaded = each_varying(lists, lambda start: memory(start, Float32, self.padded).load())
-            by_warp = [each_varying(loaded, lambda values: values[warp]) for warp in range(self.parties)]  # noqa: B023
+        """Merges the warps' states. Each entry of `lists` that is no float is a tensor with a value for each warp."""
+        if self.warps <= READ_ALL_LIMIT:
+            loaded = each_varying(lists, lambda cells: cells.load())
+            by_warp = [each_varying(loaded, lambda values: values[warp]) for warp in range(self.warps)]  # noqa: B023
             return pairwise(by_warp, merge)
-        lanes = min(self.padded, self.tiling.lanes)
-        mine = [self.entry(lists, first, lanes) for first in range(0, self.parties, lanes)]
+        lanes = min(power_of_two(self.warps), self.tiling.lanes)
+        mine = [self.state_of(lists, first, lanes) for first in range(0, self.warps, lanes)]
         return butterfly(pairwise(mine, merge), merge, lanes)
 
-    def entry(self, lists: State, first: int, lanes: int) -> State:
-        warp = first + (self.place.lane & (lanes - 1))
-        state = each_varying(lists, lambda start: memory(start + 4 * warp, Float32)[0])
-        if self.parties % lanes == 0:
+    def state_of(self, lists: State, first: int, lanes: int) -> State:
+        warp = first + (self.thread.lane & (lanes - 1))
+        state = each_varying(lists, lambda cells: cells[warp])
+        if self.warps % lanes == 0:
             return state
-        return [select(warp < self.parties, Float32(value), 0.0) for value in state]
+        return [select(warp < self.warps, Float32(value), 0.0) for value in state]

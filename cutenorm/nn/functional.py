@@ -1,29 +1,31 @@
 """torch.nn.functional's norms, with their signatures, defaults, output dtypes and strides."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..functional import norm_over
-from ..ops.options import Options
+from ..named_functions import norm_over
+from ..options import TENSORS, Options
+from ..torch_private import autocast_knows, constant_under_dynamo
 
 __all__ = ["layer_norm", "rms_norm"]
 
-# Which of them autocast runs in fp32 depends on the torch version.
-AUTOCAST_TO_FP32 = {
-    (name, device): torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device.upper()}")
-    for name in ("rms_norm", "layer_norm")
-    for device in ("cuda", "cpu")
-}
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+NAMES = ("input", *TENSORS[1:])
 
 
-def autocast_dtype(name: str, input: Tensor) -> torch.dtype | None:
-    if not isinstance(input, Tensor) or input.dtype == torch.float64:
-        return None
-    device = "cuda" if input.is_cuda else "cpu"
-    return torch.float32 if AUTOCAST_TO_FP32[name, device] and torch.is_autocast_enabled(device) else None
+@constant_under_dynamo
+def autocast_widens(name: str, device: str) -> bool:
+    return autocast_knows(f"aten::{name}", device)
+
+
+def options_for(name: str, input: Tensor, eps: float) -> Options:
+    device = "cuda" if isinstance(input, Tensor) and input.is_cuda else "cpu"
+    widened = torch.is_autocast_enabled(device) and autocast_widens(name, device)
+    out_dtype = torch.float32 if widened and getattr(input, "dtype", None) != torch.float64 else None
+    return Options(name == "layer_norm", eps, out_dtype=out_dtype, least_eps=-math.inf, names=NAMES)
 
 
 def rms_norm(
@@ -36,8 +38,7 @@ def rms_norm(
     channels_last = (
         is_tensor and input.dim() in CHANNELS_LAST and input.is_contiguous(memory_format=CHANNELS_LAST[input.dim()])
     )
-    options = Options(False, eps, out_dtype=autocast_dtype("rms_norm", input))
-    return norm_over(normalized_shape, input, weight, None, options, keep_strides=channels_last)[0]
+    return norm_over(normalized_shape, input, weight, None, options_for("rms_norm", input, eps), channels_last)[0]
 
 
 def layer_norm(
@@ -48,5 +49,4 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """y = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
-    options = Options(True, eps, out_dtype=autocast_dtype("layer_norm", input))
-    return norm_over(normalized_shape, input, weight, bias, options)[0]
+    return norm_over(normalized_shape, input, weight, bias, options_for("layer_norm", input, eps))[0]

@@ -1,63 +1,65 @@
-"""vmap rules. The mapped axis becomes one more leading axis, along which weights and biases may broadcast."""
+"""vmap rules. The mapped axis becomes one more leading axis, along which parameters broadcast and nothing is summed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .backward import BACKWARD
-from .forward import FORWARD
-from .library import BACKWARD_TENSORS, NORM_TENSORS, library, ops
-from .options import OP_OPTIONS, GradientOptions, Options
+from ..formula.definition import Output
+from ..formula.text import from_text, to_text
+from ..torch_private import add_batch_axis, remove_batch_axis
+from .library import library, ops
+
+MOST_LEVELS = 64  # of the older vmap
 
 
-def in_front(tensor: Tensor, axis: int | None, size: int) -> Tensor:
-    return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+def batched_output(output: Output, rank: int) -> Output:
+    if output.spans is not None:
+        return replace(output, spans=(True, *[False] * (rank - len(output.spans)), *output.spans))
+    return replace(output, order=output.order and (0, *(axis + 1 for axis in output.order)))
 
 
-def batched(
-    names: Sequence[str], tensors: Sequence[Any], axes: Sequence[int | None], size: int, per_sample: str = ""
-) -> list[Any]:
-    rank, result = tensors[0].dim() + (axes[0] is None), []
-    for name, tensor, axis in zip(names, tensors, axes, strict=False):
-        if name == "scale" and axis is not None:
-            raise ValueError("vmap cannot map over a static scale")
-        is_parameter = name in ("weight", "bias", "scale")
-        if tensor is not None and (not is_parameter or axis is not None or name == per_sample):
-            tensor = in_front(tensor, axis, size)
-            tensor = tensor[(slice(None), *[None] * (rank - tensor.dim()))]
-        result.append(tensor)
-    return result
+def evaluate_batch(
+    size: int, axes: Sequence[int | None], operands: Sequence[Tensor], dependent_launch: int, text: str, numbers: Any
+) -> tuple[list[Tensor], list[int | None]]:
+    formula, moved = from_text(text), []
+    rank = max(tensor.dim() - (axis is not None) for tensor, axis in zip(operands, axes, strict=True))
+    for each, tensor, axis in zip(formula.operands, operands, axes, strict=True):
+        if axis is not None or each.step == "element":
+            tensor = tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+            tensor = tensor.view(size, *[1] * (rank + 1 - tensor.dim()), *tensor.shape[1:])
+        moved.append(tensor)
+    batched = replace(formula, outputs=tuple(batched_output(output, rank) for output in formula.outputs))
+    results = [
+        result if output.spans is None else result.view((size, *result.shape[rank + 1 - len(output.spans) :]))
+        for output, result in zip(
+            formula.outputs, ops._evaluate(moved, dependent_launch, to_text(batched), numbers), strict=True
+        )
+    ]
+    return results, [None if output.extent == "one" else 0 for output in formula.outputs]
 
 
-def forward_rule(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-    tensors, options = arguments[:NORM_TENSORS], Options.from_op(arguments[NORM_TENSORS:])
-    if options.order:
-        options = options._replace(order=(0, *(axis + 1 for axis in options.order)))
-    outputs = ops._norm_forward.default(*batched(FORWARD.inputs, tensors, axes, info.batch_size), *options[:OP_OPTIONS])
-    return outputs, tuple(0 if output is not None and output.dim() else None for output in outputs)
+def older_vmap_kernel(rule: Callable[..., Any]) -> Callable[..., list[Tensor]]:
+    """For the vmap that autograd itself uses. A tensor that lacks a level grows an axis of the size given for it."""
+
+    def kernel(operands: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+        for level in reversed(range(MOST_LEVELS)):
+            unwrapped = [remove_batch_axis(tensor, level, 0, 0) for tensor in operands]
+            if size := max(len(tensor) for tensor in unwrapped):
+                axes = [0 if len(tensor) else None for tensor in unwrapped]
+                tensors = [new if len(new) else old for old, new in zip(operands, unwrapped, strict=True)]
+                results = zip(*rule(size, axes, tensors, *rest), strict=True)
+                return [result if axis is None else add_batch_axis(result, 0, level) for result, axis in results]
+        raise ValueError("cutenorm cannot take an empty batch of gradients")
+
+    return kernel
 
 
-def backward_rule(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-    tensors, options = arguments[:BACKWARD_TENSORS], GradientOptions(*arguments[BACKWARD_TENSORS:])
-    mapped = batched(BACKWARD.inputs, tensors, axes, info.batch_size, "weight" if options.dweight else "")
-    if options.dbias:
-        options = options._replace(bias_axes=options.bias_axes | 1 << (mapped[0].dim() - 2))
-    dx, dresidual, dweight, dbias, dgate = ops._norm_backward.default(*mapped, *options)
-    if dweight is not None:
-        weight = BACKWARD.inputs.index("weight")
-        dweight = dweight.view(in_front(tensors[weight], axes[weight], info.batch_size).shape)
-    outputs = (dx, dresidual, dweight, dbias, dgate)
-    return outputs, tuple(None if output is None else 0 for output in outputs)
-
-
-def transpose_rule(info: Any, axes: Sequence[int], x: Tensor) -> tuple[Tensor, int]:
-    if x.dim() < 3:
-        raise ValueError("x must have at least two axes")
-    return ops._transpose_forward.default(x.movedim(axes[0], 0)), 0
-
-
-torch.library.register_vmap("cutenorm::_norm_forward", forward_rule, lib=library)
-torch.library.register_vmap("cutenorm::_norm_backward", backward_rule, lib=library)
-torch.library.register_vmap("cutenorm::_transpose_forward", transpose_rule, lib=library)
+torch.library.register_vmap(
+    "cutenorm::_evaluate",
+    lambda info, axes, *arguments: evaluate_batch(info.batch_size, axes[0], *arguments),
+    lib=library,
+)
+library.impl("_evaluate", older_vmap_kernel(evaluate_batch), "Batched")

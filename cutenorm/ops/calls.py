@@ -1,64 +1,214 @@
-"""The way into the ops: straight to the plan where nothing is watching, and through the dispatcher where it is."""
+"""The way from a function to the kernels: direct where nothing is watching, and through the dispatcher where it is.
 
-import importlib
-import sys
-from collections.abc import Sequence
+A backward pass is one more formula and comes the same way, which is how higher derivatives work.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
-from ..runtime.plan import execute
-from . import batching  # noqa: F401  (registers the vmap rules)
-from .autograd import Transpose, differentiable_norm, refuse_gradients
-from .checks import check_tensors
-from .forward import FORWARD
-from .library import NORM_SIGNATURE, NORM_TENSORS, define_composite, norm_into_and_count, ops
-from .options import OP_OPTIONS, Options
-from .tracing import is_plain_call, needs_autograd, transforms_active
-from .transpose import TRANSPOSE
+from ..formula.text import from_text
+from ..runtime.execution import bind, execute, state
+from ..runtime.plan import picker
+from ..torch_private import (
+    call_below_autograd,
+    constant_under_dynamo,
+    function_mode,
+    matcher,
+    may_have_tangents,
+    transforms_active,
+)
+from .direct_path import is_plain_call, needs_autograd, only_device_remains
+from .evaluation import Evaluation, Request, evaluation
+from .library import (
+    SIGNATURE,
+    define_composite,
+    evaluate,
+    evaluate_into,
+    library,
+    ops,
+    prepare_for_tracing,
+    with_destinations,
+)
+from .training import Training, training_of
+
+# (options, tensors, of which some may be None) -> the formula for those that are there. It checks the arguments.
+Describe = Callable[[Any, Sequence[Any]], Request]
 
 
-def register_sharding_rules() -> None:
-    if "torch.distributed.tensor" in sys.modules:
-        importlib.import_module(".sharding", __package__)
+class Shortcut:
+    """All that a plain call found out, kept for the next one with the same options and kinds of tensor."""
+
+    __slots__ = ("matches", "operation", "pick", "run", "training", "writes")
+
+    def __init__(
+        self, operation: Evaluation, tensors: Sequence[Tensor], pick: Callable[[Any], Sequence[Tensor]]
+    ) -> None:
+        self.writes, self.training = len(tensors) > len(operation.input_names), None
+        if needs_autograd(tensors):
+            if self.writes:
+                refuse_gradients(operation, tensors)
+            else:
+                self.training = training_of(operation, tensors)
+                operation = self.training.forward
+        self.operation, self.pick, self.matches = operation, pick, matcher(tensors)
+        self.run = bind(operation, tensors).run
+
+    def take(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.training:
+            return apply_direct(self, *tensors)
+        outputs = self.run(tensors) or execute(self.operation, tensors)
+        if self.writes:
+            torch.autograd.graph.increment_version(outputs)
+        return outputs
 
 
-def norm(tensors: tuple[Any, ...], options: Options) -> Sequence[Any]:
-    """(x, residual, weight, bias, gate, scale) -> (y, sum, mean, rstd, scales), with None for what is absent."""
-    if is_plain_call(tensors):
-        return differentiable_norm(tensors, options) if needs_autograd(tensors) else execute(FORWARD, options, tensors)
-    check_tensors(FORWARD.inputs, tensors)
+def call(describe: Describe, options: Hashable, given: Sequence[Any]) -> Sequence[Tensor]:
+    """The formula's outputs. Any destinations follow the operands in `given`."""
     if is_dynamo_compiling():
-        return ops._norm.default(*tensors, *options[:OP_OPTIONS])
-    register_sharding_rules()
-    if transforms_active():
-        return differentiable_norm(tensors, options)
-    return ops._norm_forward.default(*tensors, *options[:OP_OPTIONS])
+        return through_dispatcher(describe(options, given), [each for each in given if each is not None])
+    try:
+        key: Hashable = (describe, options, given[0].shape, is_grad_enabled(), *map(type, given))
+        shortcuts = state.bindings.get(key, ())
+    except (AttributeError, TypeError, RuntimeError):  # a bad argument, which `describe` names; or a symbolic shape
+        key, shortcuts = None, ()
+    for shortcut in shortcuts:
+        tensors = shortcut.pick(given)
+        if shortcut.matches(*tensors) and not (function_mode() or may_have_tangents()):
+            return shortcut.take(tensors)
 
-
-def norm_into(*arguments: Any) -> None:
-    """Takes the arguments of torch.ops.cutenorm._norm_into."""
-    tensors = arguments[:8]
+    request, pick = describe(options, given), picker([index for index, each in enumerate(given) if each is not None])
+    tensors = pick(given)
     if not is_plain_call(tensors):
-        ops._norm_into.default(*arguments)
-        return
-    if needs_autograd(tensors):
-        refuse_gradients(*tensors)
-    norm_into_and_count(*arguments)
+        return through_dispatcher(request, list(tensors))
+    shortcut = Shortcut(evaluation(*request), tensors, pick)
+    outputs = shortcut.take(tensors)
+    if key and not may_have_tangents():
+        state.bindings.add(key, shortcut)
+    return outputs
 
 
-def transpose(x: Tensor) -> Tensor:
-    if is_plain_call((x,)) and not needs_autograd((x,)):
-        return execute(TRANSPOSE, None, (x,))[0]
-    check_tensors(["x"], [x])
+def already_described(operation: Evaluation, tensors: Sequence[Tensor]) -> Request:
+    return operation.request
+
+
+@constant_under_dynamo
+def operand_count(formula: str) -> int:
+    return len(from_text(formula).operands)
+
+
+def through_dispatcher(request: Request, tensors: list[Tensor]) -> Sequence[Tensor]:
+    count, arguments = operand_count(request.formula), (request.dependent_launch, request.formula, [*request.numbers])
+    if len(tensors) > count:
+        operands, destinations = tensors[:count], tensors[count:]
+        inputs = [each for each in operands if not any(each is other for other in destinations)]
+        sources = [[each is other for other in inputs + destinations].index(True) for each in operands]
+        ops._evaluate_into.default(inputs, destinations, sources, *arguments)
+        return destinations
     if is_dynamo_compiling():
-        return ops.transpose.default(x)
-    register_sharding_rules()
-    return Transpose.apply(x) if transforms_active() else ops._transpose_forward.default(x)
+        return ops._call.default(tensors, *arguments)
+    prepare_for_tracing()
+    if transforms_active():
+        return differentiate(evaluation(*request), tensors)
+    return ops._evaluate.default(tensors, *arguments)
 
 
-# Dynamo records this op and does not look inside, so the choices in `norm` are made when the graph is run.
+def gradients(ctx: Any, *incoming: Tensor | None) -> Sequence[Tensor | None]:
+    training: Training = ctx.training
+    incoming = incoming[: training.outputs]
+    key = (ctx.needs_input_grad, is_grad_enabled(), *map(type, incoming))
+    backward = training.passes.get(key)
+    if backward is None:
+        backward = training.passes[key] = training.backward(incoming, ctx.needs_input_grad[1:], is_grad_enabled())
+    tensors = ctx.saved_tensors + incoming
+    outputs = call(already_described, backward.operation, backward.pick_operands(tensors)) if backward.operation else ()
+    return backward.pick_gradients((*tensors, *outputs, None))
+
+
+def remember(ctx: Any, training: Training, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    ctx.training = training
+    ctx.save_for_backward(*training.pick_saved((*operands, *outputs)))
+    ctx.set_materialize_grads(False)
+
+
+class DirectNorm(Function):
+    @staticmethod
+    def forward(ctx: Any, shortcut: Any, *operands: Tensor) -> tuple[Tensor, ...]:
+        training, outputs = shortcut.training, shortcut.run(operands) or execute(shortcut.operation, operands)
+        remember(ctx, training, operands, outputs)
+        if training.constants:
+            ctx.mark_non_differentiable(*[outputs[index] for index in training.constants])
+        return tuple(outputs[: training.outputs])
+
+    backward = staticmethod(gradients)
+
+
+# Function.apply first looks for torch.func's wrappers, which a plain call does not have.
+apply_direct = super(Function, DirectNorm).apply  # type: ignore[misc]
+
+
+class DispatchedNorm(Function):
+    """The form that torch.func needs, in which all that is saved is an input or an output."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(training: Training, *operands: Tensor) -> tuple[Tensor, ...]:
+        return tuple(call_below_autograd(ops._evaluate.default, list(operands), *training.forward.request))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        training, *operands = inputs
+        remember(ctx, training, operands, output)
+        ctx.mark_non_differentiable(*[output[index] for index in training.constants], *output[training.outputs :])
+
+    backward = staticmethod(gradients)
+
+
+def differentiate(operation: Evaluation, operands: Sequence[Tensor]) -> list[Tensor]:
+    """Under torch.func a tensor does not show whether an outer transform will want its gradient."""
+    training = training_of(operation, operands, every_operand=transforms_active())
+    return list(DispatchedNorm.apply(training, *operands)[: training.outputs])
+
+
+def refuse_gradients(operation: Evaluation, tensors: Sequence[Tensor]) -> None:
+    for name, tensor in zip([*operation.input_names, *operation.output_names], tensors, strict=False):
+        if tensor.requires_grad and is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, and the in-place norms have none; call them under torch.no_grad()"
+            )
+        if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"{name} has a tangent, and cutenorm has no forward-mode derivatives")
+
+
+def operation_of(dependent_launch: int, formula: str, numbers: Sequence[float]) -> Evaluation:
+    return evaluation(dependent_launch, formula, tuple(numbers))
+
+
+def autograd_kernel(keys: Any, operands: list[Tensor], *request: Any) -> list[Tensor]:
+    if needs_autograd(operands):
+        return differentiate(operation_of(*request), operands)
+    if only_device_remains(keys):
+        return evaluate(operands, *request)
+    return call_below_autograd(ops._evaluate.default, operands, *request)
+
+
+def into_autograd_kernel(keys: Any, inputs: list[Tensor], destinations: list[Tensor], *rest: Any) -> None:
+    if needs_autograd(inputs + destinations):
+        refuse_gradients(operation_of(*rest[1:]), with_destinations(inputs, destinations, rest[0]))
+    if only_device_remains(keys):
+        evaluate_into(inputs, destinations, *rest)
+    else:
+        call_below_autograd(ops._evaluate_into.default, inputs, destinations, *rest)
+
+
+library.impl("_evaluate", autograd_kernel, "Autograd", with_keyset=True)
+library.impl("_evaluate_into", into_autograd_kernel, "Autograd", with_keyset=True)
+# Dynamo records this op and does not look inside, so the choices in `call` are made when its graph is traced or run.
 define_composite(
-    "_norm", NORM_SIGNATURE, lambda *all: tuple(norm(all[:NORM_TENSORS], Options.from_op(all[NORM_TENSORS:])))
+    "_call", SIGNATURE, lambda operands, *request: list(call(already_described, operation_of(*request), operands))
 )

@@ -1,16 +1,21 @@
 """Argument checks. They run on real and fake tensors alike, before anything is written."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from numbers import Real
 
 import torch
 from torch import Tensor
 
-from ..spec import MAX_WIDTH
+from ..dtypes import KERNEL_FLOATS, QUANT_MAX
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-QUANTISED = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+FLOATS = tuple(getattr(torch, name) for name in KERNEL_FLOATS)
+QUANTISED = tuple(getattr(torch, name) for name in QUANT_MAX)
+LARGEST_FLOAT = torch.finfo(torch.float32).max
+
+
+class ShapeError(ValueError, RuntimeError):
+    """torch raises RuntimeError for a wrong shape, so code that catches that keeps working with the drop-ins."""
 
 
 def float_dtypes(x: Tensor) -> tuple[torch.dtype, ...]:
@@ -27,57 +32,48 @@ def check_choice(name: str, value: object, allowed: Collection[object]) -> None:
 def check_number(name: str, value: object, least: float = -math.inf) -> None:
     if isinstance(value, torch.SymFloat | torch.SymInt):
         return
-    if not isinstance(value, Real):
+    if not isinstance(value, float | Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not least <= float(value) or abs(float(value)) > torch.finfo(torch.float32).max:
-        raise ValueError(
-            f"{name} must be finite in fp32{f' and at least {least:g}' if least > -math.inf else ''}, not {value}"
-        )
+    if not (least <= value and -LARGEST_FLOAT <= value <= LARGEST_FLOAT):  # type: ignore[operator]
+        bound = f" and at least {least:g}" if least > -math.inf else ""
+        raise ValueError(f"{name} must be finite in fp32{bound}, not {value}")
 
 
 def check_tensors(names: Sequence[str], values: Sequence[object]) -> None:
     """The first is required, and the others may be None."""
-    for name, value in zip(names, values, strict=False):
-        if not isinstance(value, Tensor) and (value is not None or name == names[0]):
-            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    for index, value in enumerate(values):
+        if value is None and index:
+            continue
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{names[index]} must be a tensor, not {'None' if value is None else type(value).__name__}")
+        if value.layout is not torch.strided or value.is_nested:
+            raise TypeError(f"{names[index]} must be a dense tensor with its own memory, not a sparse or nested one")
 
 
-def check_same_device(tensors: Mapping[str, Tensor]) -> None:
-    device = tensors["x"].device
-    for name, tensor in tensors.items():
-        if tensor.device != device:
-            raise ValueError(f"{name} is on {tensor.device}, but x is on {device}")
+def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
+    return len(first) == len(second) and all(a == b for a, b in zip(first, second, strict=True))
 
 
-def check_shape(name: str, tensor: Tensor, x: Tensor) -> None:
-    if tensor.shape != x.shape:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but x has shape {tuple(x.shape)}")
+def check_shape(name: str, shape: Sequence[int], x_name: str, x_shape: Sequence[int]) -> None:
+    if not same_shape(shape, x_shape):
+        raise ShapeError(f"{name} has shape {tuple(shape)}, but {x_name} has shape {tuple(x_shape)}")
 
 
-def check_broadcasts(name: str, parameter: Tensor, x: Tensor, dim: int = -1) -> None:
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    return len(shape) <= len(to) and all(
+        own == 1 or own == size for own, size in zip(shape[::-1], to[::-1], strict=False)
+    )
+
+
+def check_broadcasts(name: str, shape: Sequence[int], x_name: str, x_shape: Sequence[int], dim: int = -1) -> None:
     """A parameter of one axis lies along `dim`, and one with more lines up with x."""
-    if parameter.dim() == 1:
-        fits = parameter.shape[0] == x.shape[dim]
+    if len(shape) == 1:
+        fits = shape[0] == x_shape[dim]
     else:
-        padded = (1,) * (x.dim() - parameter.dim()) + tuple(parameter.shape)
-        broadcasts = all(own == 1 or own == size for own, size in zip(padded, x.shape, strict=False))
-        fits = 1 < parameter.dim() <= x.dim() and padded[dim] == x.shape[dim] and broadcasts
+        padded = (1,) * (len(x_shape) - len(shape)) + tuple(shape)
+        fits = len(shape) > 1 and broadcasts(shape, x_shape) and padded[dim] == x_shape[dim]
     if not fits:
-        raise ValueError(
-            f"{name} has shape {tuple(parameter.shape)}, which does not fit x's shape {tuple(x.shape)}: "
-            "the normalised axis must match, and the others must broadcast to x's"
+        raise ShapeError(
+            f"{name} has shape {tuple(shape)}, which does not fit {x_name}'s shape {tuple(x_shape)}: "
+            f"the normalised axis must match, and the others must broadcast to {x_name}'s"
         )
-
-
-def check_rows(tensors: Mapping[str, Tensor], like_x: Collection[str]) -> None:
-    """What the forward and backward passes have in common."""
-    x = tensors["x"]
-    check_same_device(tensors)
-    if x.dim() == 0:
-        raise ValueError("x must have at least one axis")
-    if isinstance(x.shape[-1], int) and x.shape[-1] > MAX_WIDTH:
-        raise ValueError(f"x has rows of {x.shape[-1]} elements, and the limit is {MAX_WIDTH}")
-    for name in ("x", "weight", "bias", *like_x):
-        if name in tensors:
-            check_choice(f"{name}'s dtype", tensors[name].dtype, float_dtypes(x))
-            (check_shape if name == "x" or name in like_x else check_broadcasts)(name, tensors[name], x)

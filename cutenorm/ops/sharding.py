@@ -1,4 +1,4 @@
-"""DTensor rules: rows are independent, so a norm can be sharded along any axis but the normalised one.
+"""DTensor rules: rows are independent, so a formula can be sharded along any axis but the last.
 
 Importing DTensor takes about a second, so this module is loaded only once the program has imported it.
 """
@@ -6,61 +6,56 @@ Importing DTensor takes about a second, so this module is loaded only once the p
 from collections.abc import Sequence
 from typing import Any
 
-from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+import torch
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from .backward import BACKWARD
-from .forward import FORWARD
-from .library import BACKWARD_TENSORS, NORM_TENSORS, ops
-from .options import GradientOptions, Options
+from ..formula.definition import Output
+from ..formula.text import from_text
+from .library import REQUEST, library, ops
 
-Placements = list[Placement | None]
-Strategy = tuple[Placements, Placements]
-
-
-def parameter_placement(parameter: Any, axis: int, rank: int) -> Placement:
-    own_axis = axis - (rank - parameter.ndim)
-    return Shard(own_axis) if own_axis >= 0 and parameter.shape[own_axis] != 1 else Replicate()
+Strategy = tuple[list[Placement | None], list[Placement]]  # of the outputs, and of the operands
+# A sharding rule cannot describe a list of results, so DTensors go through an op with a fixed number of them.
+MOST_RESULTS = 24
 
 
-def input_placements(names: Sequence[str], tensors: Sequence[Any], axis: int) -> Placements:
-    return [
-        parameter_placement(tensor, axis, tensors[0].ndim) if name in ("weight", "bias", "scale") else Shard(axis)
-        for name, tensor in zip(names, tensors, strict=False)
-        if tensor is not None
-    ]
+def padded(items: Sequence[Any]) -> list[Any]:
+    if len(items) > MOST_RESULTS:
+        raise ValueError(f"a formula on DTensors has at most {MOST_RESULTS} outputs, not {len(items)}")
+    return [*items, *[None] * (MOST_RESULTS - len(items))]
 
 
-def kept(placements: Sequence[Placement], present: Sequence[object]) -> Placements:
-    return [placement if flag else None for placement, flag in zip(placements, present, strict=True)]
+SIGNATURE = f"(Tensor[] operands, {REQUEST}) -> (Tensor{', Tensor?' * (MOST_RESULTS - 1)})"
+library.define("_evaluate_shards" + SIGNATURE)
+library.impl("_evaluate_shards", lambda *all: tuple(padded(ops._evaluate.default(*all))), "CompositeExplicitAutograd")
+library.impl("_evaluate_shards", torch.library.fallthrough_kernel, "Autograd")
 
 
-def replicated(tensors: Sequence[Any], present: Sequence[object]) -> Strategy:
-    return kept([Replicate()] * len(present), present), [Replicate() for tensor in tensors if tensor is not None]
+@torch.library.register_torch_dispatch("cutenorm::_evaluate", DTensor, lib=library)
+def evaluate_dtensors(kind: type, op: Any, types: Any, arguments: Sequence[Any], keywords: Any) -> list[Any]:
+    return [result for result in ops._evaluate_shards.default(*arguments, **keywords) if result is not None]
 
 
-@register_sharding(ops._norm_forward.default)
-def forward_strategies(*arguments: Any) -> list[Strategy]:
-    tensors, options = arguments[:NORM_TENSORS], Options.from_op(arguments[NORM_TENSORS:])
-    has_scales = options.scaling not in (None, "tensor")
-    present = [True, tensors[1] is not None, options.statistics and options.center, options.statistics, has_scales]
-    strategies = [replicated(tensors, present)]
-    for axis in range(tensors[0].ndim - 1):
-        outputs = [*[Shard(axis)] * 4, Replicate() if options.scaling == "number" else Shard(axis)]
-        strategies.append((kept(outputs, present), input_placements(FORWARD.inputs, tensors, axis)))
-    return strategies
+def operand_placement(operand: Any, axis: int, rank: int) -> Placement:
+    own_axis = axis - (rank - operand.ndim)
+    return Shard(own_axis) if own_axis >= 0 and operand.shape[own_axis] != 1 else Replicate()
 
 
-@register_sharding(ops._norm_backward.default)
-def backward_strategies(*arguments: Any) -> list[Strategy]:
-    tensors, options = arguments[:BACKWARD_TENSORS], GradientOptions(*arguments[BACKWARD_TENSORS:])
-    rank, weight, present = tensors[0].ndim, tensors[BACKWARD.inputs.index("weight")], options[-5:]
-    strategies = [replicated(tensors, present)]
+def output_placement(output: Output, axis: int, rank: int) -> Placement:
+    if output.spans is None:
+        return Replicate() if output.extent == "one" else Shard(axis)
+    own_axis = axis - (rank - len(output.spans))
+    return Shard(own_axis) if own_axis >= 0 and output.spans[own_axis] else Partial()
+
+
+@register_sharding(ops._evaluate_shards.default)
+def formula_strategies(operands: list[Any], dependent_launch: int, text: str, numbers: Any) -> list[Strategy]:
+    outputs, rank = from_text(text).outputs, max(operand.ndim for operand in operands)
+    strategies: list[Strategy] = [(padded([Replicate()] * len(outputs)), [Replicate()] * len(operands))]
     for axis in range(rank - 1):
-        dweight = parameter_placement(weight, axis, rank) if options.dweight else Replicate()
-        dbias = Shard(axis) if options.bias_axes >> (rank - 2 - axis) & 1 else Partial()
-        outputs = [Shard(axis), Shard(axis), dweight if dweight.is_shard() else Partial(), dbias, Shard(axis)]
-        strategies.append((kept(outputs, present), input_placements(BACKWARD.inputs, tensors, axis)))
+        placements = [operand_placement(operand, axis, rank) for operand in operands]
+        if any(placement.is_shard() for placement in placements):
+            strategies.append((padded([output_placement(output, axis, rank) for output in outputs]), placements))
     return strategies
 
 

@@ -1,6 +1,7 @@
 """Bundles: zip files of cubins for hosts that have no compiler. docs/serving.md gives the format."""
 
 import json
+import uuid
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -21,7 +22,8 @@ class BundleError(RuntimeError):
 def write_bundle(path: Path, cubins: Mapping[Variant, Cubin], command: str) -> None:
     entries = {entry_name(variant): cubin for variant, cubin in cubins.items()}
     manifest = {"format": FORMAT_VERSION, "source": source_hash(), "command": command, "kernels": sorted(entries)}
-    draft = path.with_name(f"{path.name}.draft")
+    manifest["cuda_major"] = max(cubin.cuda_major for cubin in cubins.values())
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.draft")  # its own, in case another process writes one too
     with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(MANIFEST, json.dumps(manifest, indent=1))
         for name, cubin in sorted(entries.items()):
@@ -36,6 +38,7 @@ class Bundle:
         if manifest.get("format") != FORMAT_VERSION:
             raise BundleError(f"{path} has bundle format {manifest.get('format')}, not {FORMAT_VERSION}. {REBUILD}.")
         self.command: str = manifest.get("command", "")
+        self.cuda_major: int = manifest.get("cuda_major", 0)
         self.names = frozenset(manifest.get("kernels", ()))
         if manifest.get("source") != source_hash():
             raise BundleError(

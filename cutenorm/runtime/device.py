@@ -28,6 +28,8 @@ class Device(Protocol):
 
 class Card:
     def __init__(self, index: int) -> None:
+        if torch.version.hip:
+            raise RuntimeError("cutenorm's kernels need an NVIDIA GPU, and this torch is a ROCm build")
         properties = torch.cuda.get_device_properties(index)
         self.target = Target.named(f"sm_{properties.major}{properties.minor}")
         self.multiprocessors: int = properties.multi_processor_count

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,8 +14,6 @@ from .cubin import Cubin
 
 SUCCESS = cuda.CUresult.CUDA_SUCCESS
 launch_kernel = cuda.cuLaunchKernelEx
-Grid = tuple[int, int]
-MAX_GRID = 2**31 - 1
 
 
 def checked(result: tuple[Any, ...], doing: str) -> Any:
@@ -48,16 +47,19 @@ class Kernel:
 
     def __init__(self, cubin: Cubin, threads: int, cluster: int, most_shared_memory: int) -> None:
         self.threads, self.cluster, self.shared_memory = threads, cluster, cubin.shared_memory
-        doing = f"loading a kernel; this driver (CUDA {driver_version()}) may be too old for the compiler that built it"
+        if cubin.cuda_major > float(driver_version()):
+            raise RuntimeError(
+                f"cutenorm: this kernel was compiled for CUDA {cubin.cuda_major}, and the driver runs up to CUDA "
+                f"{driver_version()}. Update the driver, or compile with the CUDA 12 build of nvidia-cutlass-dsl."
+            )
+        doing = f"loading a kernel that was compiled for CUDA {cubin.cuda_major}, with a driver for {driver_version()}"
         module = checked(cuda.cuModuleLoadData(cubin.image), doing)
         self.function = checked(cuda.cuModuleGetFunction(module, cubin.symbol.encode()), doing)
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuFuncSetAttribute(self.function, limit, most_shared_memory), "allowing shared memory")
 
-    def configuration(self, grid: Grid, dependent: bool, shared_memory: int) -> Any:
+    def configuration(self, dependent: bool, shared_memory: int) -> Any:
         """Each block gets what the kernel needs, or `shared_memory` bytes if that is more."""
-        if grid[0] > MAX_GRID:
-            raise ValueError(f"x has too many rows: it needs {grid[0]} thread blocks, and a launch has {MAX_GRID}")
         attributes = []
         if dependent:
             attribute = cuda.CUlaunchAttribute()
@@ -71,7 +73,7 @@ class Kernel:
             size.x, size.y, size.z = self.cluster, 1, 1
             attributes.append(attribute)
         config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = self.cluster, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
         config.sharedMemBytes = max(self.shared_memory, shared_memory)
         config.attrs, config.numAttrs = attributes, len(attributes)
@@ -79,7 +81,7 @@ class Kernel:
 
     def resident_clusters(self, multiprocessors: int, shared_memory: int) -> int:
         """How many clusters (blocks, where there are none) can run at once."""
-        config = self.configuration((self.cluster, 1), False, shared_memory)
+        config = self.configuration(False, shared_memory)
         if self.cluster > 1:
             return checked(cuda.cuOccupancyMaxActiveClusters(self.function, config), "asking for the occupancy")
         blocks = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(self.function, self.threads, config.sharedMemBytes)
@@ -87,23 +89,28 @@ class Kernel:
 
 
 class Launcher:
-    """A launch with everything filled in but its addresses and stream. It belongs to one thread."""
+    """A kernel's argument buffer and launch configuration. It belongs to one thread."""
 
-    def __init__(self, kernel: Kernel, config: Any, parameters: Sequence[Parameter], values: Sequence[float]) -> None:
-        """`values` are those of the last parameters; the ones before them are the addresses."""
-        codes = [code for _, code in parameters]
-        addresses = len(codes) - len(values)
-        self.buffer = ctypes.create_string_buffer(struct.pack("".join(codes), *[0] * addresses, *values))
+    def __init__(self, kernel: Kernel, config: Any, parameters: Sequence[Parameter], addresses: int) -> None:
+        """The first `addresses` parameters change with each launch, and the others only with the tensors' sizes."""
+        codes = "".join(code for _, code in parameters)
+        self.buffer = ctypes.create_string_buffer(struct.calcsize(codes))
         starts = accumulate(map(struct.calcsize, codes[:-1]), initial=ctypes.addressof(self.buffer))
         self.table = (ctypes.c_void_p * len(codes))(*starts)
         self.table_address = ctypes.addressof(self.table)
-        self.pack = struct.Struct(f"{addresses}Q").pack_into
+        self.pack_addresses = struct.Struct(f"{addresses}Q").pack_into
+        self.pack_values = partial(struct.Struct(codes[addresses:]).pack_into, self.buffer, 8 * addresses)
         self.function, self.config, self.stream = kernel.function, config, 0
+        self.setting: Sequence[float] = ()
 
-    def launch(self, addresses: Sequence[int], stream: int) -> None:
+    def launch(self, addresses: Sequence[int], setting: Sequence[float], stream: int) -> None:
+        """`setting` is the grid's two sizes, and then the other parameters."""
+        if setting is not self.setting:
+            self.config.gridDimX, self.config.gridDimY, *values = self.setting = setting
+            self.pack_values(*values)
         if stream != self.stream:
             self.config.hStream, self.stream = cuda.CUstream(stream), stream
-        self.pack(self.buffer, 0, *addresses)
+        self.pack_addresses(self.buffer, 0, *addresses)
         result = launch_kernel(self.config, self.function, self.table_address, 0)
         if result[0] != SUCCESS:
             checked(result, "launching a kernel")
@@ -120,8 +127,9 @@ class SelectiveLauncher:
     def __init__(self, dependent: Launcher, ordinary: Launcher) -> None:
         self.dependent, self.ordinary = dependent, ordinary
 
-    def launch(self, addresses: Sequence[int], stream: int) -> None:
+    def launch(self, addresses: Sequence[int], setting: Sequence[float], stream: int) -> None:
         tail = capture_tail(stream) if stream else None  # the default stream cannot be captured
-        (self.dependent if tail in (None, SelectiveLauncher.last_tail) else self.ordinary).launch(addresses, stream)
+        launcher = self.dependent if tail is None or tail == SelectiveLauncher.last_tail else self.ordinary
+        launcher.launch(addresses, setting, stream)
         if tail:
             SelectiveLauncher.last_tail = capture_tail(stream)

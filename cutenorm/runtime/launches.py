@@ -1,117 +1,126 @@
 """From a call's tensors to its variant, and to the one launch that a forward or a transpose takes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-
-from torch import Tensor
+from dataclasses import dataclass, replace
 
 from .. import tuning
-from ..spec import PARAMETERS, VECTOR_BYTES, Access, Formula, NormSpec, TransposeSpec
-from ..tiling import (
-    Tiling,
-    Variant,
-    ceil_div,
-    chunk_elements,
-    transpose_lead,
-    transpose_side,
-)
+from ..formula.analysis import row_dtype
+from ..formula.definition import Formula
+from ..formula.text import to_text
+from ..spec import VECTOR_BYTES, Access, NormSpec, Operand, Role, TransposeSpec
+from ..tiling import Tiling, Variant, ceil_div, transpose_lead, transpose_side, vector_size_of
 from ..tuning.occupancy import block_limit, limiting_shared_memory
+from .axes import MergedAxes, Strided, View
 from .device import Device
-from .layout import Layout, View, dtype_name
 
 # The variant that stands in for all others in a bundle takes any strides over this many leading axes.
 GENERAL_AXES = 4
 MOST_SHORT_ROWS = 2**30  # kernels count some way past the last row
-PARAMETER_GRADIENTS = ("dweight", "dbias")
+MAX_GRID = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class Launch:
     variant: Variant
     grid: tuple[int, int]
-    tensors: Sequence[str]  # whose addresses are the first parameters
+    # Whose addresses are the first parameters: counted through the inputs, the outputs and the workspaces.
+    tensors: Sequence[int]
     values: Mapping[str, float]  # the other parameters
     shared_memory: int = 0  # where a block is to get more than it needs
+
+    def __post_init__(self) -> None:
+        if self.grid[0] > MAX_GRID:
+            raise ValueError(f"there are too many rows: they need {self.grid[0]} thread blocks, of at most {MAX_GRID}")
 
 
 @dataclass(frozen=True)
 class Schedule:
     launches: Sequence[Launch]
-    workspaces: Mapping[str, int] = field(default_factory=dict)  # fp32 elements, by name
+    workspaces: Sequence[int] = ()  # their sizes, in floats
     dependent_launch: bool | None = True  # None: where it pays
 
 
-def norm_variant(base: NormSpec, layout: Layout, device: Device) -> tuple[Variant, Tiling, Layout]:
-    """Picks among the exact variant, one that needs less shared memory, and the general one."""
-    few_rows = tuning.has_few_rows(layout.rows, base.width)
-    static_scale = base.formula.scaling in ("number", "tensor")
+def views_of(formula: Formula, tensors: Sequence[Strided], shape: Sequence[int]) -> list[View]:
+    """A parameter or a sum that has an element for each of several rows is streamed, like the rows themselves."""
+    several_rows = any(size != 1 for size in shape[:-1])
 
-    def candidate(layout: Layout, accesses: Sequence[Access], general: bool) -> Variant:
+    def spans_all_rows(tensor: Strided) -> bool:
+        own = (1,) * (len(shape) - len(tensor.shape)) + tensor.shape
+        return several_rows and all(mine != 1 or size == 1 for mine, size in zip(own[:-1], shape, strict=False))
+
+    operands = []
+    for each, tensor in zip(formula.operands, tensors, strict=False):
+        role = Role.STREAM if each.step == "element" or spans_all_rows(tensor) else Role.PARAMETER
+        role, access = (role, Access.STRIDED) if each.is_wide else (Role.SIDE, Access.SCALAR)
+        operands.append(Operand(each.name, str(each.dtype), role, access))
+    for output, tensor in zip(formula.outputs, tensors[len(operands) :], strict=True):
+        role = Role.STREAM if output.extent == "element" else Role.SIDE
+        access = Access.STRIDED if output.extent in ("element", "block") else Access.SCALAR
+        if output.spans is not None and not spans_all_rows(tensor):
+            role = Role.SUM
+        operands.append(Operand(output.name, output.dtype, role, access, written=True))
+    return [View.of(operand, tensor, len(shape)) for operand, tensor in zip(operands, tensors, strict=True)]
+
+
+def norm_variant(formula: Formula, width: int, axes: MergedAxes, device: Device) -> tuple[Variant, Tiling, MergedAxes]:
+    """Picks among the exact variant, one that needs less shared memory, and the general one."""
+    backward = formula.is_gradient
+    base = NormSpec("backward" if backward else "forward", width, row_dtype(formula), to_text(formula))
+    few_rows = not backward and tuning.has_few_rows(axes.rows, width)
+    single = {output.name for output in formula.outputs if output.extent == "one"}
+    columns = {each.name for each in formula.operands if each.step == "column"}
+
+    def candidate(axes: MergedAxes, accesses: Sequence[Access], general: bool) -> Variant:
         operands = []
-        for view, access in zip(layout.views, accesses, strict=True):
-            shared = view.name in PARAMETERS and (base.kernel == "backward" or not general)
-            shared |= view.name in PARAMETER_GRADIENTS or (view.name == "scale" and static_scale)
-            operands.append(layout.operand(view, access, shared))
-        spec = replace(base, operands=tuple(operands), axes=len(layout.sizes), segment_axes=layout.segment_axes)
-        spec = replace(spec, long_indices=general or layout.rows > MOST_SHORT_ROWS)
+        for view, access in zip(axes.views, accesses, strict=True):
+            name, role = view.operand.name, view.operand.role
+            shared = role is Role.SUM or name in single or (role is Role.PARAMETER and (backward or not general))
+            operand = axes.operand(view, access, shared)
+            operands.append(
+                replace(operand, role=Role.PARAMETER) if general and not backward and name in columns else operand
+            )
+        spec = replace(base, operands=tuple(operands), axes=len(axes.sizes), segment_axes=axes.segment_axes)
+        spec = replace(spec, long_indices=general or bool(axes.rows > MOST_SHORT_ROWS))
         return Variant(spec, device.target, tuning.tiling_for(spec, device.target, few_rows and not general))
 
-    exact = [layout.access(view, base.width, chunk_elements(base.row_dtype)) for view in layout.views]
-    frugal = [Access.STRIDED if access in (Access.TRANSPOSED, Access.SHIFTED) else access for access in exact]
-    fastest = candidate(layout, exact, False)
-    fastest = fastest if fastest.tiling else candidate(layout, frugal, False)
-    padded = layout.padded(GENERAL_AXES)
-    variant = device.pick([fastest, candidate(padded, [view.access or Access.STRIDED for view in layout.views], True)])
+    exact = [axes.fastest_access(view, width, vector_size_of(base.row_dtype)) for view in axes.views]
+    frugal = [Access.STRIDED if access in (Access.COLUMN_MAJOR, Access.SHIFTED) else access for access in exact]
+    fastest = candidate(axes, exact, False)
+    fastest = fastest if fastest.tiling else candidate(axes, frugal, False)
+    padded = axes.padded(GENERAL_AXES)
+    variant = device.pick([fastest, candidate(padded, [view.operand.access for view in axes.views], True)])
     assert variant.tiling is not None
-    return variant, variant.tiling, layout if variant == fastest else padded
-
-
-def views_of(read: Mapping[str, Tensor], written: Mapping[str, Tensor], scaling: str | None = None) -> list[View]:
-    fixed = {
-        "mean": Access.SCALAR,
-        "rstd": Access.SCALAR,
-        "scale": Access.STRIDED if scaling == "block" else Access.SCALAR,
-    }
-    x, views = read["x"], []
-    for name, tensor in {**read, **written}.items():
-        if name == "scale" and name in read:
-            tensor = tensor.view(())
-        views.append(View.of(name, tensor, x.dim(), name in written, fixed.get(name)))
-    return views
+    return variant, variant.tiling, axes if variant == fastest else padded
 
 
 def forward_schedule(
-    read: Mapping[str, Tensor],
-    written: Mapping[str, Tensor],
-    formula: Formula,
-    numbers: Mapping[str, float],
-    device: Device,
+    formula: Formula, tensors: Sequence[Strided], shape: Sequence[int], values: Mapping[str, float], device: Device
 ) -> Schedule:
-    x = read["x"]
-    base = NormSpec("forward", x.shape[-1], dtype_name(written.get("sum", x).dtype), formula, ())
-    layout = Layout.merged(x.shape[:-1], views_of(read, written, formula.scaling))
-    variant, tiling, layout = norm_variant(base, layout, device)
-    blocks = ceil_div(layout.rows, tiling.tile_rows) * tiling.cluster
-    fitting = ceil_div(device.resident_clusters(variant) * tiling.cluster, device.multiprocessors)
-    limit = block_limit(tiling, blocks, fitting, device.multiprocessors) if device.target.throttled else fitting
+    """`tensors` are the formula's operands and outputs, `shape` is that of its elements, and `values` has its numbers."""
+    axes = MergedAxes.of(shape[:-1], views_of(formula, tensors, shape))
+    variant, tiling, axes = norm_variant(formula, int(shape[-1]), axes, device)
+    blocks = ceil_div(axes.rows, tiling.tile_rows) * tiling.cluster
+    limit = fitting = ceil_div(device.resident_clusters(variant) * tiling.cluster, device.multiprocessors)
+    if device.target.throttled:
+        limit = int(block_limit(tiling, blocks, fitting, device.multiprocessors))
     shared_memory = limiting_shared_memory(limit, device.target) if limit < fitting else 0
-    values = {**layout.values(), **numbers, "first_wave": device.resident_clusters(variant, shared_memory)}
-    launch = Launch(variant, (blocks, 1), [view.name for view in layout.views], values, shared_memory)
-    return Schedule([launch], dependent_launch=None if tuning.has_few_rows(layout.rows, base.width) else True)
+    values = {**axes.values(), **values, "first_wave": device.resident_clusters(variant, shared_memory)}
+    launch = Launch(variant, (blocks, 1), range(len(tensors)), values, shared_memory)
+    return Schedule([launch], dependent_launch=None if tuning.has_few_rows(axes.rows, int(shape[-1])) else True)
 
 
-def transpose_schedule(x: Tensor, device: Device) -> Schedule:
-    """The target, named "y", is contiguous."""
+def transpose_schedule(x: Strided, device: Device) -> Schedule:
+    """The target is contiguous."""
     *batch, height, width = x.shape
-    view, size = View.of("x", x, x.dim()), x.element_size()
+    view, size = View.of(Operand("x", "int8", Role.STREAM, Access.STRIDED), x, len(x.shape)), x.itemsize
     row_stride = view.strides[-1]
-    layout = Layout.merged(batch, [replace(view, strides=view.strides[:-1])], reorder=False)
-    aligned = view.step == size and view.is_aligned(VECTOR_BYTES, *view.strides, height * size, width * size)
-    fastest = Variant(TransposeSpec(size, aligned, len(layout.sizes)), device.target)
-    padded = layout.padded(GENERAL_AXES)
+    axes = MergedAxes.of(batch, [replace(view, strides=view.strides[:-1])], reorder=False)
+    aligned = bool(view.step == size) and view.is_aligned(VECTOR_BYTES, *view.strides, height * size, width * size)
+    fastest = Variant(TransposeSpec(size, aligned, len(axes.sizes)), device.target)
+    padded = axes.padded(GENERAL_AXES)
     variant = device.pick([fastest, Variant(TransposeSpec(size, False, len(padded.sizes)), device.target)])
     assert isinstance(variant.spec, TransposeSpec)
-    layout, side = layout if variant == fastest else padded, transpose_side(variant.spec)
-    values = {**layout.values(), "height": height, "width": width, "row_stride": row_stride}
+    axes, side = axes if variant == fastest else padded, transpose_side(variant.spec)
+    values = {**axes.values(), "height": height, "width": width, "row_stride": row_stride}
     tiles = ceil_div(height + transpose_lead(variant.spec), side) * ceil_div(width, side)
-    return Schedule([Launch(variant, (layout.rows * tiles, 1), ["x", "y"], values)])
+    return Schedule([Launch(variant, (axes.rows * tiles, 1), [0, 1], values)])

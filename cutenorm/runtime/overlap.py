@@ -1,8 +1,15 @@
 """Refuses destinations that overlap themselves or another tensor of the call."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from .layout import byte_span
+from .axes import Strided
+from .operation import Operation
+
+
+def byte_span(tensor: Tensor) -> int:
+    return Strided(tuple(tensor.shape), tensor.stride(), tensor.element_size()).span if tensor.numel() else 0
 
 
 def byte_axes(tensor: Tensor) -> list[tuple[int, int]]:
@@ -39,15 +46,27 @@ def interleaved(first: Tensor, second: Tensor) -> bool:
 
 
 class OverlapGuard:
-    """For one destination and one other tensor. Only the addresses differ between the calls of a plan."""
+    """For one destination and one other tensor. Only the addresses differ between the calls of a binding."""
 
-    def __init__(self, name: str, destination: Tensor, other_name: str, other: Tensor, may_alias: bool) -> None:
-        self.names = name.replace("residual_out", "residual"), other_name
-        self.span, self.other_span = byte_span(destination), byte_span(other)
-        self.may_alias = may_alias and same_layout(destination, other)
+    def __init__(self, operation: Operation, tensors: Sequence[Tensor], destination: int, other: int) -> None:
+        self.operation, self.destination, self.other = operation, destination, other
+        self.span, self.other_span = byte_span(tensors[destination]), byte_span(tensors[other])
+        self.may_coincide = operation.may_overwrite(other) and same_layout(tensors[destination], tensors[other])
 
-    def check(self, destination: Tensor, other: Tensor) -> None:
+    def check(self, tensors: Sequence[Tensor]) -> None:
+        destination, other = tensors[self.destination], tensors[self.other]
         gap = other.data_ptr() - destination.data_ptr()
-        meets = -self.other_span < gap < self.span and not (gap == 0 and self.may_alias)
+        meets = -self.other_span < gap < self.span and not (gap == 0 and self.may_coincide)
         if meets and not interleaved(destination, other):
-            raise ValueError(f"{self.names[0]} is written to, but it overlaps {self.names[1]}")
+            names = [*self.operation.input_names, *self.operation.output_names]
+            raise ValueError(f"{names[self.destination]} is written to, but it overlaps {names[self.other]}")
+
+
+def overlap_guards(operation: Operation, tensors: Sequence[Tensor]) -> list[OverlapGuard]:
+    inputs, guards = len(operation.input_names), []
+    for destination in range(inputs, len(tensors)) if operation.checks_overlap else ():
+        if tensors[destination].numel():
+            check_distinct_elements(operation.output_names[destination - inputs], tensors[destination])
+            others = [*range(inputs), *range(destination + 1, len(tensors))]
+            guards += [OverlapGuard(operation, tensors, destination, other) for other in others]
+    return guards

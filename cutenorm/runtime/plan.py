@@ -1,67 +1,68 @@
-"""Runs an operation. On a GPU, all that follows from shapes, strides and options is worked out once, into a plan."""
+"""A plan is all that follows from an operation and the kind of its tensors. It serves leading axes of any size.
 
-import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+Binding a plan to sizes fills in the grids, the strides and the outputs' shapes. Running a binding only allocates,
+packs addresses and launches. Both hold argument buffers, so each thread has its own.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import combinations, starmap
+from math import gcd
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..spec import Target
-from .device import Device, Recorder, card
-from .driver import Launcher, SelectiveLauncher, ensure_context
-from .launches import Launch, Schedule
-from .overlap import OverlapGuard, check_distinct_elements
+from ..spec import VECTOR_BYTES
+from ..torch_private import current_device, current_stream, empty_strided_cuda
+from .axes import Strided
+from .device import card
+from .driver import Launcher, SelectiveLauncher
+from .launches import Launch
+from .operation import Allocation, Operation
+from .overlap import OverlapGuard, overlap_guards
+from .symbolic import Trace
 
-Tensors = Mapping[str, Tensor]
-MOST_PLANS = 4096
-
-# torch.empty_like and torch.cuda.current_stream() would take more time than the rest of a call together.
-# These are what Inductor's generated code uses. The last two exist only in CUDA builds.
-empty_strided: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+data_ptr = Tensor.data_ptr
 
 
-@dataclass(frozen=True, eq=False)
-class Operation:
-    """The first input is always there. The others may be None, and the last ones may be left off."""
+def picker(indices: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
+    """itemgetter, but it gives a sequence for one index or none too."""
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
-    inputs: Sequence[str]
-    outputs: Sequence[str]
-    allocate: Callable[[Any, Tensors], Tensors]  # checks the inputs and makes the outputs, on any device
-    compute_on_cpu: Callable[[Any, Tensors, Tensors], None]
-    schedule: Callable[[Any, Tensors, Tensors, Device], Schedule]
-    empty_value: Callable[[Any], float] = lambda options: 0.0  # of the outputs that an empty x leaves elements in
-    # The inputs that are written to, each with those that it may coincide with exactly.
-    destinations: Mapping[str, Sequence[str]] | None = None
 
-    def named(self, inputs: Sequence[Tensor | None]) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in zip(self.inputs, inputs, strict=False) if tensor is not None}
+def strided(tensor: Tensor) -> Strided:
+    return Strided(tuple(tensor.shape), tensor.stride(), tensor.element_size(), tensor.data_ptr() % VECTOR_BYTES)
 
-    def listed(self, outputs: Tensors) -> list[Any]:
-        return [outputs.get(name) for name in self.outputs]
 
-    def guards(self, given: Tensors) -> list[tuple[int, int, OverlapGuard]]:
-        found = []
-        for name, aliases in (self.destinations or {}).items():
-            if name in given and given[name].numel():
-                check_distinct_elements(name, given[name])
-                for other in filter(name.__ne__, given):
-                    guard = OverlapGuard(name, given[name], other, given[other], other in aliases)
-                    found.append((self.inputs.index(name), self.inputs.index(other), guard))
-        return found
+def guard_memory_order(tensor: Strided) -> None:
+    """Makes each comparison that `torch.empty_like` orders the axes by."""
+    for (size, stride), (other_size, other_stride) in combinations(zip(tensor.shape, tensor.strides, strict=True), 2):
+        if size != 1 and other_size != 1 and stride and other_stride and not stride > other_stride:
+            bool(stride == other_stride and size > other_size)
+
+
+def output_layout(allocation: Allocation, example: Tensor, inputs: Sequence[Strided]) -> Strided:
+    """The strides that `example` was allocated with, in terms of the symbols."""
+    shape, strides, covered = tuple(allocation.shape), list(example.stride()), 1
+    if allocation.like is not None:
+        guard_memory_order(inputs[allocation.like])
+    dense = 1
+    for axis in sorted(range(len(shape)), key=lambda axis: (example.stride(axis), example.size(axis) != 1)):
+        if example.stride(axis) == dense:
+            strides[axis], covered, dense = covered, covered * shape[axis], dense * example.size(axis)
+        elif allocation.like is not None:  # an axis of size 1, whose stride was copied
+            strides[axis] = inputs[allocation.like].strides[axis]
+    return Strided(shape, tuple(strides), example.element_size())
 
 
 def launcher_for(launch: Launch, dependent: bool | None, device: int) -> Launcher | SelectiveLauncher:
-    parameters, kernel = launch.variant.spec.parameters(), card(device).kernels[launch.variant]
-    values = [launch.values[name] for name, _ in parameters[len(launch.tensors) :]]
+    kernel, parameters = card(device).kernels[launch.variant], launch.variant.spec.parameters()
 
     def launcher(early: bool) -> Launcher:
-        return Launcher(kernel, kernel.configuration(launch.grid, early, launch.shared_memory), parameters, values)
+        return Launcher(kernel, kernel.configuration(early, launch.shared_memory), parameters, len(launch.tensors))
 
     if dependent is False or not launch.variant.target.dependent_launch:
         return launcher(False)
@@ -69,103 +70,63 @@ def launcher_for(launch: Launch, dependent: bool | None, device: int) -> Launche
 
 
 class Plan:
-    def __init__(self, operation: Operation, given: Tensors, made: Tensors, schedule: Schedule, device: int) -> None:
-        self.device, self.guards = device, operation.guards(given)
-        self.recipes = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in made.values()]
-        self.recipes += [((size,), (1,), torch.float32) for size in schedule.workspaces.values()]
-        # `run` lists the new tensors, then None, then the inputs.
-        names = [*made, *schedule.workspaces, None, *operation.inputs]
-        results = [names.index(name if name in made else None) for name in operation.outputs]
-        self.results = itemgetter(*results) if len(results) > 1 else lambda tensors: (tensors[results[0]],)
-        self.launches = [
+    def __init__(self, operation: Operation, tensors: Sequence[Tensor], device: int) -> None:
+        examples, trace, given = operation.outputs_for(tensors), Trace(), []
+        for tensor in map(strided, tensors):
+            shape, strides = (tuple(map(trace.variable, numbers)) for numbers in (tensor.shape, tensor.strides))
+            given.append(tensor._replace(shape=shape, strides=strides))
+        arguments = tuple(numbers for tensor in given for numbers in (tensor.shape, tensor.strides))
+        given = [each._replace(shape=tuple(size if size > 1 else int(size) for size in each.shape)) for each in given]
+
+        allocations, made = operation.allocations([tensor.shape for tensor in given], tensors[0].dtype), []
+        self.has_destinations = len(tensors) > len(operation.input_names)
+        if not self.has_destinations:
+            made = [output_layout(*pair, given) for pair in zip(allocations, examples, strict=True)]
+        schedule = operation.schedule([*given, *made], card(device))
+        recipes = [(each.shape, each.strides, example.dtype) for each, example in zip(made, examples, strict=False)]
+        recipes += [((size,), (1,), torch.float32) for size in schedule.workspaces]
+        settings = [
             (
-                launcher_for(launch, schedule.dependent_launch, device).launch,
-                itemgetter(*map(names.index, launch.tensors)),
+                *launch.grid,
+                *(launch.values[name] for name, _ in launch.variant.spec.parameters()[len(launch.tensors) :]),
             )
             for launch in schedule.launches
         ]
+        self.resize = trace.compile(arguments, (tuple(recipes), tuple(settings)))
 
-    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        if current_device() != self.device:
-            with torch.cuda.device(self.device):
-                return self.run(inputs)
-        for destination, other, guard in self.guards:
-            guard.check(inputs[destination], inputs[other])
-        tensors = [empty_strided(*recipe) for recipe in self.recipes]
-        tensors.append(None)
-        tensors += inputs
-        stream = current_stream(self.device)
-        for launch, operands in self.launches:
-            launch([tensor.data_ptr() for tensor in operands(tensors)], stream)
-        return self.results(tensors)
+        self.operation, self.device, self.outputs = operation, device, len(made)
+        self.misalignments = [tensor.misalignment for tensor in given]
+        self.alignment = VECTOR_BYTES if not any(self.misalignments) else 0
+        self.launches = [
+            (launcher_for(launch, schedule.dependent_launch, device).launch, picker(launch.tensors))
+            for launch in schedule.launches
+        ]
 
 
-class ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.plans: dict[Hashable, Plan] = {}  # a plan holds argument buffers, so threads cannot share one
+class Binding:
+    __slots__ = ("guards", "launches", "plan", "recipes")
 
+    def __init__(self, plan: Plan, resized: tuple[Any, Any], tensors: Sequence[Tensor]) -> None:
+        self.plan, (self.recipes, settings) = plan, resized
+        self.launches = [*zip(plan.launches, settings, strict=False)]
+        self.guards: Sequence[OverlapGuard] = overlap_guards(plan.operation, tensors) if plan.has_destinations else ()
 
-state = ThreadState()
-recorders: list[Recorder] = []
-
-
-@contextmanager
-def recording(target: Target) -> Iterator[Recorder]:
-    """Collects the variants that the calls made on meta tensors inside it would need."""
-    recorders.append(Recorder(target))
-    try:
-        yield recorders[-1]
-    finally:
-        recorders.pop()
-
-
-def execute(operation: Operation, options: Hashable, inputs: Sequence[Any]) -> Sequence[Any]:
-    """Returns the operation's outputs in order, with None for those that this call does not have."""
-    parts: list[Any] = [operation, options]
-    try:
-        for tensor in inputs:
-            if tensor is None:
-                parts.append(None)
-            else:
-                parts += (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() & 15)
-                parts.append(tensor.is_neg())
-    except RuntimeError as error:
-        name = next(name for name, given in zip(operation.inputs, inputs, strict=False) if given is tensor)
-        raise TypeError(f"{name} must be a dense tensor with its own memory, not a sparse or nested one") from error
-    key = tuple(parts)
-    plan = state.plans.get(key)
-    return plan.run(inputs) if plan else execute_unplanned(operation, options, inputs, key)
-
-
-def execute_unplanned(operation: Operation, options: Hashable, inputs: Sequence[Any], key: Hashable) -> Sequence[Any]:
-    given, first = operation.named(inputs), inputs[0]
-    if first is None:
-        raise TypeError(f"{operation.inputs[0]} must be a tensor, not None")
-    if first.device.type not in ("cuda", "cpu", "meta"):
-        raise ValueError(f"{operation.inputs[0]} is on {first.device}; cutenorm runs on CUDA and CPU tensors")
-    for name, tensor in given.items():
-        if tensor.is_neg():  # its memory holds the opposite of its values
-            raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
-    made = operation.allocate(options, given)
-    if first.numel() == 0:
-        for tensor in filter(Tensor.numel, made.values()):
-            tensor.fill_(operation.empty_value(options))
-    elif first.is_meta:
-        if recorders:
-            operation.schedule(options, given, made, recorders[-1])
-    elif not first.is_cuda:
-        for destination, other, guard in operation.guards(given):
-            guard.check(inputs[destination], inputs[other])
-        with torch.no_grad():
-            operation.compute_on_cpu(options, given, made)
-    else:
-        device = first.get_device()
-        with torch.cuda.device(device):
-            ensure_context(device)
-            plan = Plan(operation, given, made, operation.schedule(options, given, made, card(device)), device)
-            del made  # the plan allocates its own, and peak memory should not count both
-            if len(state.plans) >= MOST_PLANS:
-                state.plans.clear()
-            state.plans[key] = plan
-            return plan.run(inputs)
-    return operation.listed(made)
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """The outputs; or None, with nothing done, if an address is null or is not aligned as the plan's were."""
+        plan, addresses = self.plan, [*map(data_ptr, tensors)]
+        if 0 in addresses or (
+            gcd(VECTOR_BYTES, *addresses) != plan.alignment
+            and [address % VECTOR_BYTES for address in addresses] != plan.misalignments
+        ):
+            return None
+        if current_device() != plan.device:
+            with torch.cuda.device(plan.device):
+                return self.run(tensors)
+        for guard in self.guards:
+            guard.check(tensors)
+        made = [*starmap(empty_strided_cuda, self.recipes)]
+        addresses += map(data_ptr, made)
+        stream = current_stream(plan.device)
+        for (launch, pick), setting in self.launches:
+            launch(pick(addresses), setting, stream)
+        return made[: plan.outputs] or tensors[len(plan.operation.input_names) :]

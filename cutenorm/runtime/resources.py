@@ -5,7 +5,7 @@ import struct
 from dataclasses import dataclass
 
 from ..tiling import Variant
-from .sources import compiler_lock
+from .compiler import compile_variant
 
 # Records of an ELF's .nv.info section, and the length of every instruction since Volta.
 REGISTER_COUNT, FRAME_SIZE, SIZED_RECORD = 0x2F, 0x11, 4
@@ -52,9 +52,6 @@ def load_widths(ptx: str) -> list[int]:
 
 
 def resources(variant: Variant) -> Resources:
-    from ..kernels.build import build
-
-    with compiler_lock:
-        result = build(variant)
+    result = compile_variant(variant)
     instructions = len(sections(result.cubin)[f".text.{result.symbol}"]) // INSTRUCTION_BYTES
     return Resources(*registers_and_spills(result.cubin), result.shared_memory, load_widths(result.ptx), instructions)

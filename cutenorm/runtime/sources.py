@@ -1,19 +1,17 @@
 """Where a variant's cubin comes from: the bundle, then the disk cache, then the compiler."""
 
-import importlib.util
 import os
-import threading
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from ..spec import NormSpec
+from ..dtypes import QUANT_MAX
+from ..spec import NormSpec, Role
 from ..tiling import Variant
-from . import cache as disk_cache
+from . import compiler, disk_cache
 from .bundle import Bundle, BundleError
 from .cubin import Cubin
 
-compiler_lock = threading.Lock()
 open_bundle = cache(Bundle)
 
 
@@ -29,20 +27,18 @@ def stored(variant: Variant) -> Cubin | None:
 
 def compiled(variant: Variant) -> Cubin:
     """From the disk cache, or compiled into it."""
-    with compiler_lock:
+    with compiler.lock:
         cubin = disk_cache.read(variant)
         if cubin is None:
-            from ..kernels.build import build
-
-            result = build(variant)
-            cubin = Cubin(result.cubin, result.symbol, result.shared_memory)
+            result = compiler.compile_variant(variant)
+            cubin = Cubin(result.cubin, result.symbol, result.shared_memory, result.cuda_major)
             disk_cache.write(variant, cubin)
     return cubin
 
 
 def find(candidates: Sequence[Variant]) -> tuple[Variant, Cubin]:
     """The first candidate is the fastest. The others give the same results, and serve where it cannot be compiled."""
-    if importlib.util.find_spec("cutlass"):
+    if compiler.is_installed():
         return candidates[0], stored(candidates[0]) or compiled(candidates[0])
     for variant in candidates:
         if cubin := stored(variant):
@@ -50,17 +46,22 @@ def find(candidates: Sequence[Variant]) -> tuple[Variant, Cubin]:
     raise BundleError(missing_message(candidates[0]))
 
 
+def bundle_flags(spec: NormSpec) -> str:
+    x, *others = [each.dtype for each in spec.having(Role.STREAM)] or [spec.row_dtype]
+    dtypes = {
+        "weight": [each.dtype for each in spec.having(Role.PARAMETER)],
+        "residual": others,
+        "quant": [each.dtype for each in spec.operands if each.dtype in QUANT_MAX],
+    }
+    flags = [f"--{name}-dtype {dtype}" for name, found in dtypes.items() for dtype in sorted(set(found) - {x})]
+    saves_statistics = not dtypes["quant"] and spec.having(Role.SIDE, written=True)
+    flags += ["--training"] * bool(saves_statistics or spec.kernel == "backward")
+    return " ".join([f" --width {spec.width} --dtype {x}", *flags])
+
+
 def missing_message(variant: Variant) -> str:
-    spec, bundle = variant.spec, active_bundle()
-    flags, wanted = f"--arch {variant.target.arch}", f"a {spec.kernel} kernel"
-    if isinstance(spec, NormSpec):
-        dtypes = {operand.name: operand.dtype for operand in spec.operands}
-        flags += f" --width {spec.width} --dtype {dtypes['x']}"
-        flags += f" --weight-dtype {dtypes['weight']}" if dtypes.get("weight", dtypes["x"]) != dtypes["x"] else ""
-        flags += f" --residual-dtype {dtypes['residual']}" if dtypes.get("residual", dtypes["x"]) != dtypes["x"] else ""
-        flags += f" --quant-dtype {dtypes['q']}" if "q" in dtypes else ""
-        flags += " --training" if "rstd" in dtypes else ""
-        wanted += f" for {', '.join(f'{name} {dtype}' for name, dtype in dtypes.items())} and {spec.formula}"
+    spec, bundle, wanted = variant.spec, active_bundle(), compiler.purpose(variant)
+    flags = f"--arch {variant.target.arch}{bundle_flags(spec) if isinstance(spec, NormSpec) else ''}"
     return (
         f"This call needs {wanted}. The CuTe DSL is not installed, and "
         f"{f'the bundle {bundle.path} does not hold it' if bundle else 'CUTENORM_BUNDLE names no bundle'}. "

@@ -6,13 +6,13 @@ scripts/sweep.py times the alternatives.
 
 from ..spec import Access, NormSpec, Target
 from ..tiling import Tiling, shared_memory_bound
-from .backward import backward_tilings
-from .forward import FEW_ELEMENTS, forward_tilings
-from .transposed import transposed_tilings
+from .one_shot import FEW_ELEMENTS, forward_tilings
+from .persistent import backward_tilings
+from .tall_tiles import column_major_tilings
 
 
 def has_few_rows(rows: int, width: int) -> bool:
-    return rows * width <= FEW_ELEMENTS
+    return bool(rows <= FEW_ELEMENTS // width)
 
 
 def row_count_samples(width: int) -> list[int]:
@@ -23,6 +23,6 @@ def row_count_samples(width: int) -> list[int]:
 def tiling_for(spec: NormSpec, target: Target, few_rows: bool) -> Tiling | None:
     """The best that fits in shared memory, or None if the operands' accesses need more than the target has."""
     tilings = forward_tilings(spec, target, few_rows) if spec.kernel == "forward" else backward_tilings(spec, target)
-    if any(operand.access is Access.TRANSPOSED for operand in spec.operands):
-        tilings = transposed_tilings(spec, next(tilings))
+    if any(operand.access is Access.COLUMN_MAJOR for operand in spec.operands):
+        tilings = column_major_tilings(spec, next(tilings))
     return next((each for each in tilings if shared_memory_bound(spec, each) <= target.shared_memory), None)

@@ -1,15 +1,19 @@
-"""A batched 2-D transpose through a tile of shared memory, with no bank conflicts on either side of it."""
+"""Low-level: a batched 2-D transpose through a tile of shared memory, with no bank conflicts on either side of it."""
 
-from ...spec import Target, TransposeSpec
-from ..block import follow_previous_kernel
-from ..dsl import SharedMemory
-from ..geometry import Arguments
-from .aligned import transpose_aligned
+from cutlass import Constexpr, Numeric, cute
+
+from ...tiling import Variant
+from ..addresses import SharedMemory
+from ..thread_block import follow_previous_kernel, named_arguments
+from .ragged import transpose_ragged
 from .square import Square
-from .unaligned import transpose_unaligned
+from .whole_vectors import transpose_aligned
 
 
-def transpose(spec: TransposeSpec, target: Target, arguments: Arguments, shared: SharedMemory) -> None:
-    tile = Square(spec, arguments)
-    follow_previous_kernel(target)
-    (transpose_aligned if spec.vectors else transpose_unaligned)(tile, shared)
+@cute.kernel(preprocess=False)
+def cutenorm_transpose(
+    variant: Constexpr[Variant], shared: Constexpr[SharedMemory], values: tuple[Numeric, ...]
+) -> None:
+    tile = Square(variant.spec, named_arguments(variant, values))
+    follow_previous_kernel(variant.target)
+    (transpose_aligned if variant.spec.vectors else transpose_ragged)(tile, shared)

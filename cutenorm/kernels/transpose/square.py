@@ -4,7 +4,7 @@ from cutlass import Int32, Int64, Uint32, cute
 
 from ...spec import TransposeSpec
 from ...tiling import transpose_lead, transpose_side
-from ..geometry import Arguments, coordinates, widened
+from ..coordinates import Arguments, unravel, widened
 
 
 class Square:
@@ -21,7 +21,7 @@ class Square:
 
         self.source_stride, self.source_step = arguments["row_stride"], arguments["x_step"]
         self.source = arguments["x"] + self.top * self.source_stride + left * self.source_step
-        for axis, coordinate in enumerate(coordinates(matrix, range(spec.axes), arguments)):
+        for axis, coordinate in enumerate(unravel(matrix, range(spec.axes), arguments)):
             self.source = self.source + widened(coordinate) * arguments[f"x_stride{axis}"]
         self.tensor_start, self.tensor_end = arguments["x"], arguments["x"] + arguments["x_span"]
         self.target_stride = height * self.itemsize

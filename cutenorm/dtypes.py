@@ -1,0 +1,17 @@
+"""Dtypes by name, for the layers that do not import torch."""
+
+ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1}
+HALVES = ("float16", "bfloat16")
+KERNEL_FLOATS = (*HALVES, "float32")
+FLOATS = (*KERNEL_FLOATS, "float64")  # the CPU implementation also takes float64, for gradcheck
+QUANT_MAX = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
+QUANT_BLOCK = 128
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def holds_exactly(wide: str, narrow: str | None) -> bool:
+    """Whether every value of `narrow` is one of `wide`."""
+    return narrow is not None and (narrow == wide or ITEMSIZE[narrow] < ITEMSIZE[wide])

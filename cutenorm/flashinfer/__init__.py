@@ -1,0 +1,6 @@
+"""Drop-ins for flashinfer 0.7.8: `from cutenorm import flashinfer`. As there, the norms are also in `flashinfer.norm`."""
+
+from . import norm
+from .norm import *  # noqa: F403
+
+__all__ = norm.__all__

@@ -1,0 +1,49 @@
+"""What the kernels and the tiling rules need to know about an expanded formula."""
+
+from functools import cache
+
+from ..dtypes import HALVES, KERNEL_FLOATS
+from .definition import Formula
+from .graph import Node, ancestors
+from .steps import STEPS
+
+
+@cache
+def depth(value: Node) -> int:
+    """How many reductions, one after another, lead to it."""
+    return max(map(depth, value.inputs), default=0) + value.reduces
+
+
+@cache
+def exchanges(formula: Formula) -> list[list[Node]]:
+    """The reductions, in groups that share one exchange between a row's threads, in the order that they can run."""
+    groups: dict[tuple[object, ...], list[Node]] = {}
+    for each in sorted((each for each in formula.nodes if each.reduces), key=depth):
+        merge = STEPS[each.step].merge
+        groups.setdefault((depth(each), merge, None if merge == "sum" else each.inputs), []).append(each)
+    return list(groups.values())
+
+
+def is_zero_outside(value: Node, missing_row: bool = False) -> bool:
+    """Whether it needs no mask past the end of a row, or in a row past the last one. Loads give zeros there."""
+    zero, finite = dict[Node, bool](), dict[Node, bool]()
+    for each in ancestors([value]):
+        step = STEPS.get(each.step)
+        if step is None or not (each.is_wide or missing_row):
+            zero[each], finite[each] = each.step == "element" or (each.step == "column" and not missing_row), True
+        else:
+            finite[each] = not step.singular and all(finite[source] for source in each.inputs)
+            zero[each] = finite[each] and bool(step.zero_if and step.zero_if(zero[source] for source in each.inputs))
+    return zero[value]
+
+
+def row_dtype(formula: Formula) -> str:
+    """Sixteen bytes of it make a vector: that of the first reduced row as it is stored, or else of the first stream."""
+    stored = {output.node: output.dtype for output in formula.outputs if output.dtype in KERNEL_FLOATS}
+    value = next((each.inputs[0] for each in formula.nodes if each.reduces and not formula.is_gradient), None)
+    while value is not None and value.is_wide:
+        if value.step == "element" or value.dtype in HALVES or value in stored:
+            return value.dtype or stored[value]
+        streamed = (each for each in value.inputs if any(source.step == "element" for source in ancestors([each])))
+        value = next(streamed, None)
+    return str(min(formula.operands, key=lambda each: (each.step != "element", not each.is_wide)).dtype)

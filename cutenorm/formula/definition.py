@@ -1,0 +1,71 @@
+"""A whole formula: operands and numbers in, outputs out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ..dtypes import holds_exactly
+from .graph import Node, ancestors, number, operand, substituted
+from .steps import expanded
+
+# What an output holds: a value for each element, for each row, for each 128 columns of a row, or one in all.
+EXTENTS = ("element", "row", "block", "one")
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    node: Node
+    dtype: str
+    extent: str = "element"
+    # Where its elements lie: as those of the operand with this index, or with the axes in `order`, outermost first.
+    like: int | None = None
+    order: tuple[int, ...] | None = None
+    # Makes it a sum over rows. It has one axis for each flag, counted from the end; False is an axis of size 1.
+    spans: tuple[bool, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Formula:
+    operands: tuple[Node, ...]
+    numbers: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+    is_gradient: bool = False  # it runs in the backward kernel, the one that can sum outputs over rows
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ancestors(output.node for output in self.outputs)
+
+    @cached_property
+    def working_dtype(self) -> str:
+        return "float64" if any(each.dtype == "float64" for each in self.operands) else "float32"
+
+    def with_nodes(self, nodes: Iterable[Node]) -> "Formula":
+        outputs = tuple(replace(output, node=new) for output, new in zip(self.outputs, nodes, strict=True))
+        return replace(self, outputs=outputs)
+
+    @cached_property
+    def expanded(self) -> "Formula":
+        return self.with_nodes(expanded(output.node for output in self.outputs))
+
+    def stores_exactly(self, output: Output) -> bool:
+        """Whether reading the output back gives the value that later steps saw."""
+        whole = output.spans is None and output.extent == ("element" if output.node.is_wide else "row")
+        return whole and holds_exactly(output.dtype, output.node.dtype or self.working_dtype)
+
+    @cached_property
+    def anonymous(self) -> "Formula":
+        """As a kernel sees it, so that formulas which differ only in names and output layouts share their kernels."""
+        operands = [operand(f"in{index}", each.step, str(each.dtype)) for index, each in enumerate(self.operands)]
+        numbers = [number(f"number{index}") for index in range(len(self.numbers))]
+        renamed = dict(zip((*self.operands, *self.numbers), (*operands, *numbers), strict=True))
+        nodes = substituted((output.node for output in self.expanded.outputs), renamed)
+        outputs = [
+            Output(f"out{index}", undetached(new), old.dtype, old.extent, spans=None if old.spans is None else ())
+            for index, (old, new) in enumerate(zip(self.outputs, nodes, strict=True))
+        ]
+        return Formula(tuple(operands), tuple(numbers), tuple(outputs), self.is_gradient)
+
+
+def undetached(value: Node) -> Node:
+    return undetached(value.inputs[0]) if value.step == "detach" else value

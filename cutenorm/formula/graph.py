@@ -1,0 +1,95 @@
+"""The nodes of a formula. Equal expressions are the same object, so a repeated one is computed once."""
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Union
+
+# How an operand lines up with the rows. An "element" has the full shape. A "column" has the full width, and a "row"
+# a width of 1; their other axes broadcast.
+BROADCASTS = ("element", "column", "row")
+Term = Union["Node", float]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    step: str  # a name in the table of steps; for a leaf, one of BROADCASTS, "number" or "literal"
+    inputs: tuple["Node", ...]
+    name: str  # of an operand or a number; a literal's digits
+    dtype: str | None  # of an operand, or the one that "round" rounds to
+    reduces: bool
+    is_wide: bool  # it has a value for each column, and not just one for the row
+
+    def __repr__(self) -> str:
+        return self.name or f"<{self.step}>"
+
+    def with_inputs(self, inputs: Iterable["Node"]) -> "Node":
+        return node(self.step, *inputs, name=self.name, dtype=self.dtype, reduces=self.reduces)
+
+    def __add__(self, other: Term) -> "Node":
+        return node("add", self, other)
+
+    def __sub__(self, other: Term) -> "Node":
+        return node("subtract", self, other)
+
+    def __rsub__(self, other: Term) -> "Node":
+        return node("subtract", other, self)
+
+    def __mul__(self, other: Term) -> "Node":
+        return node("multiply", self, other)
+
+    def __truediv__(self, other: Term) -> "Node":
+        return node("divide", self, other)
+
+    def __neg__(self) -> "Node":
+        return node("negate", self)
+
+
+interned: dict[tuple[object, ...], Node] = {}
+
+
+def node(step: str, *terms: Term, name: str = "", dtype: str | None = None, reduces: bool = False) -> Node:
+    inputs = tuple(term if isinstance(term, Node) else literal(term) for term in terms)
+    is_wide = step in ("element", "column") or (not reduces and any(each.is_wide for each in inputs))
+    return interned.setdefault((step, inputs, name, dtype), Node(step, inputs, name, dtype, reduces, is_wide))
+
+
+def operand(name: str, broadcast: str, dtype: str) -> Node:
+    return node(broadcast, name=name, dtype=dtype)
+
+
+def number(name: str) -> Node:
+    """A float that is passed at each launch, so that a new value compiles nothing."""
+    return node("number", name=name)
+
+
+def literal(value: float) -> Node:
+    return node("literal", name=repr(float(value)))
+
+
+def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they need, inputs first. The walk does not look behind a node that is `known`."""
+    found: dict[Node, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        current, inputs_done = pending.pop()
+        if inputs_done or current in known:
+            found.setdefault(current)
+        elif current not in found:
+            pending += [(current, True), *((each, False) for each in reversed(current.inputs))]
+    return list(found)
+
+
+def rewritten(roots: Iterable[Node], rule: Callable[[Node], Node]) -> list[Node]:
+    """Applies `rule` to every node, once its inputs have been rewritten."""
+    roots, new = list(roots), dict[Node, Node]()
+    for old in ancestors(roots):
+        new[old] = rule(old.with_inputs(new[each] for each in old.inputs))
+    return [new[root] for root in roots]
+
+
+def substituted(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    roots, new = list(roots), dict(replacements)
+    for old in ancestors(roots, replacements):
+        if old not in new:
+            new[old] = old.with_inputs(new[each] for each in old.inputs)
+    return [new[root] for root in roots]

@@ -1,0 +1,195 @@
+"""The table of steps. docs/kernels.md shows how to add one.
+
+Exported programs name these steps, so an entry keeps its name and its meaning for ever.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..dtypes import QUANT_BLOCK, holds_exactly
+from .graph import Node, Term, node, rewritten
+
+STEPS: dict[str, "Step"] = {}
+
+
+@dataclass(frozen=True)
+class Step:
+    """Either `dsl` and `torch` compute it, or `definition` writes it in other steps."""
+
+    name: str
+    arity: int
+    # (kernels/arithmetic.py, *inputs). The inputs are fp32 values, all of a row's or all of a vector's.
+    dsl: Callable[..., Any] | None = None
+    torch: Callable[..., Any] | None = None  # (*tensors), with rows along the last axis
+    definition: Callable[..., Node] | None = None  # (*nodes)
+    # (the result's gradient, the result, *inputs) -> each input's gradient, or None. Left out, that of the definition.
+    derivative: Callable[..., Sequence[Node | None]] | None = None
+    # Over a row: how the threads' shares are merged. `dsl` then makes one thread's share from its vectors.
+    merge: Literal["sum", "moments", "max"] | None = None
+    over_row: bool = False  # its definition ends in such a step, and so gives one value for the row
+    zero_if: Callable[[Iterable[bool]], bool] | None = None  # `any` or `all` of its inputs are zero
+    singular: bool = False  # finite inputs may give an infinity
+    costly: bool = False  # it takes the special function unit
+    # (*inputs) -> (a, b, c) with the value a * b + c, which one instruction computes and rounds for two halves.
+    as_fma: Callable[..., tuple[Any, Any, Any]] | None = None
+    activation: bool = False  # a torch function of this name computes it, so `fuse` takes that
+
+    def __post_init__(self) -> None:
+        STEPS[self.name] = self
+
+    def __call__(self, *inputs: Term) -> Node:
+        return node(self.name, *inputs, reduces=self.over_row or self.merge is not None)
+
+
+def constant(gradient: Node, result: Node, *inputs: Node) -> list[None]:
+    return [None] * len(inputs)
+
+
+def rounded(value: Node, dtype: str) -> Node:
+    return value if holds_exactly(dtype, value.dtype) else node("round", value, dtype=dtype)
+
+
+def expanded(roots: Iterable[Node], keep_derivatives: bool = False) -> list[Node]:
+    """With definitions in place of the steps that have one."""
+
+    def rule(each: Node) -> Node:
+        step = STEPS.get(each.step)
+        if step is None or step.definition is None or (keep_derivatives and step.derivative):
+            return each
+        return expanded([step.definition(*each.inputs)], keep_derivatives)[0]
+
+    return rewritten(roots, rule)
+
+
+# fmt: off
+# Arithmetic. Node's operators make the first five.
+Step(
+    "add", 2, dsl=lambda dsl, a, b: a + b, torch=lambda a, b: a + b,
+    derivative=lambda g, y, a, b: (g, g), zero_if=all, as_fma=lambda a, b: (a, 1.0, b),
+)
+Step(
+    "subtract", 2, dsl=lambda dsl, a, b: a - b, torch=lambda a, b: a - b,
+    derivative=lambda g, y, a, b: (g, -g), zero_if=all, as_fma=lambda a, b: (b, -1.0, a),
+)
+Step(
+    "multiply", 2, dsl=lambda dsl, a, b: a * b, torch=lambda a, b: a * b,
+    derivative=lambda g, y, a, b: (g * b, g * a), zero_if=any, as_fma=lambda a, b: (a, b, -0.0),
+)
+Step(
+    "divide", 2, dsl=lambda dsl, a, b: dsl.divide(a, b), torch=lambda a, b: a / b,
+    derivative=lambda g, y, a, b: (g / b, -(g * y) / b), singular=True,
+)
+Step(
+    "negate", 1, dsl=lambda dsl, a: -a, torch=lambda a: -a,
+    derivative=lambda g, y, a: (-g,), zero_if=all, as_fma=lambda a: (a, -1.0, -0.0),
+)
+fma = Step(
+    "fma", 3, dsl=lambda dsl, a, b, c: dsl.fma(a, b, c), torch=lambda a, b, c: a * b + c,
+    derivative=lambda g, y, a, b, c: (g * b, g * a, g), zero_if=all,
+)
+Step(  # its forms also get the dtype
+    "round", 1, dsl=lambda dsl, a, dtype: dsl.rounded(a, dtype), torch=lambda a, dtype: a.to(dtype).to(a.dtype),
+    derivative=lambda g, y, a: (g,), zero_if=all,
+)
+detach = Step("detach", 1, dsl=lambda dsl, a: a, torch=lambda a: a, derivative=constant, zero_if=all)
+if_positive = Step(
+    "if_positive", 2, dsl=lambda dsl, test, a: dsl.if_positive(test, a), torch=lambda test, a: a.where(test > 0, 0.0),
+    derivative=lambda g, y, test, a: (None, if_positive(test, g)), zero_if=any,
+)
+at_least = Step(
+    "at_least", 2, dsl=lambda dsl, a, floor: dsl.maximum(a, floor), torch=lambda a, floor: a.maximum(floor),
+    derivative=lambda g, y, a, floor: (g - if_positive(floor - a, g), if_positive(floor - a, g)), zero_if=all,
+)
+sqrt = Step(
+    "sqrt", 1, dsl=lambda dsl, a: dsl.sqrt(a), torch=lambda a: a.sqrt(),
+    derivative=lambda g, y, a: (g * 0.5 / y,), singular=True, activation=True,
+)
+rsqrt = Step(
+    "rsqrt", 1, dsl=lambda dsl, a: dsl.rsqrt(a), torch=lambda a: a.rsqrt(),
+    derivative=lambda g, y, a: (g * y * y * y * -0.5,), singular=True, activation=True,
+)
+
+# Activations.
+exp = Step(
+    "exp", 1, dsl=lambda dsl, a: dsl.exp(a), torch=lambda a: a.exp(),
+    derivative=lambda g, y, a: (g * y,), singular=True, costly=True, activation=True,
+)
+erf = Step(
+    "erf", 1, dsl=lambda dsl, a: dsl.erf(a), torch=lambda a: a.erf(),
+    derivative=lambda g, y, a: (g * exp(-(a * a)) * (2 / math.sqrt(math.pi)),), zero_if=all, costly=True,
+    activation=True,
+)
+sigmoid = Step(
+    "sigmoid", 1, dsl=lambda dsl, a: dsl.sigmoid(a), torch=lambda a: a.sigmoid(),
+    derivative=lambda g, y, a: (g * (y * (1.0 - y)),), costly=True, activation=True,
+)
+Step(
+    "tanh", 1, dsl=lambda dsl, a: dsl.tanh(a), torch=lambda a: a.tanh(),
+    derivative=lambda g, y, a: (g * (1.0 - y * y),), zero_if=all, costly=True, activation=True,
+)
+Step(
+    "silu", 1, definition=lambda a: a * sigmoid(a),
+    derivative=lambda g, y, a: (g * (sigmoid(a) * (a * (1.0 - sigmoid(a)) + 1.0)),), activation=True,
+)
+Step(
+    "relu", 1, definition=lambda a: at_least(a, 0.0),
+    derivative=lambda g, y, a: (if_positive(a, g),), activation=True,
+)
+Step("gelu", 1, definition=lambda a: a * 0.5 * (erf(a * math.sqrt(0.5)) + 1.0), activation=True)
+# (1 + tanh(z)) / 2 is sigmoid(2 z), which takes a third of the instructions.
+Step("gelu_tanh", 1, definition=lambda a: a * sigmoid(a * fma(a * a, 0.044715, 1.0) * math.sqrt(8 / math.pi)))
+
+# Over a row.
+per_column = Step("per_column", 0, derivative=constant)  # 1 / width, which the evaluators know
+row_sum = Step(
+    "sum", 1, dsl=lambda dsl, vectors: dsl.thread_sum(vectors), torch=lambda a: a.sum(-1, keepdim=True),
+    derivative=lambda g, y, a: (g,), merge="sum", zero_if=all,
+)
+squares = Step(
+    "squares", 1, dsl=lambda dsl, vectors: dsl.thread_squares(vectors), torch=lambda a: (a * a).sum(-1, keepdim=True),
+    derivative=lambda g, y, a: (a * (g * 2.0),), merge="sum", zero_if=all,
+)
+# One Welford step gives both of these. In float64, the mean of a constant row is exact and cannot overflow.
+centre = Step(
+    "centre", 1, torch=lambda a: a.double().mean(-1, keepdim=True).to(a.dtype),
+    derivative=lambda g, y, a: (g * per_column(),), merge="moments",
+)
+deviations = Step(
+    "deviations", 1, torch=lambda a: (a - a.double().mean(-1, keepdim=True).to(a.dtype)).square().sum(-1, keepdim=True),
+    derivative=lambda g, y, a: ((a - centre(a)) * (g * 2.0),), merge="moments",
+)
+mean = Step("mean", 1, definition=lambda a: row_sum(a) * per_column(), over_row=True)
+length = Step(  # as in torch, a row of zeros gets no gradient
+    "length", 1, definition=lambda a: sqrt(squares(a)), derivative=lambda g, y, a: (a * if_positive(y, g / y),),
+    over_row=True,
+)
+
+# The norms. docs/training.md derives their gradients.
+rms_rstd = Step("rms_rstd", 2, definition=lambda u, eps: rsqrt(fma(squares(u), per_column(), eps)), over_row=True)
+layer_rstd = Step("layer_rstd", 2, definition=lambda u, eps: rsqrt(fma(deviations(u), per_column(), eps)), over_row=True)
+rms = Step(
+    "rms", 2, definition=lambda u, eps: u * rms_rstd(u, eps),
+    derivative=lambda dn, n, u, eps: (fma(n, -mean(dn * n), dn) * rms_rstd(u, eps), None),
+)
+layer = Step(
+    "layer", 2, definition=lambda u, eps: (u - centre(u)) * layer_rstd(u, eps),
+    derivative=lambda dn, n, u, eps: (fma(n, -mean(dn * n), dn - mean(dn)) * layer_rstd(u, eps), None),
+)
+
+# On the way out. The store rounds and saturates.
+peak = Step(
+    "peak", 1, dsl=lambda dsl, vectors: dsl.thread_peak(vectors), torch=lambda a: a.abs().amax(-1, keepdim=True),
+    derivative=constant, merge="max",
+)
+block_peak = Step(
+    "block_peak", 1, dsl=lambda dsl, a: dsl.block_peak(a),
+    torch=lambda a: a.unflatten(-1, (-1, QUANT_BLOCK)).abs().amax(-1).repeat_interleave(QUANT_BLOCK, -1),
+    derivative=constant,
+)
+quantise = Step(
+    "quantise", 2, dsl=lambda dsl, a, scale: a * dsl.reciprocal(scale), torch=lambda a, scale: a / scale,
+    derivative=constant, singular=True,
+)
+# fmt: on

@@ -1,0 +1,115 @@
+"""A formula as one line of JSON, which is what exported programs hold. docs/formulas.md gives the format."""
+
+import json
+import math
+from collections.abc import Collection
+from dataclasses import fields
+from functools import lru_cache
+from typing import Any
+
+from ..dtypes import FLOATS, ITEMSIZE
+from .definition import EXTENTS, Formula, Output
+from .graph import BROADCASTS, Node, literal, node, number, operand
+from .steps import STEPS
+
+VERSION = 1
+# Far above what `fuse` takes, since derived gradients are longer than their formulas.
+MOST_STEPS, MOST_CHARACTERS = 2048, 2**17
+
+
+class FormulaError(ValueError):
+    """A formula's text is damaged, or comes from a newer cutenorm."""
+
+
+@lru_cache(maxsize=4096)
+def to_text(formula: Formula) -> str:
+    references: dict[Node, Any] = {each: each.name for each in (*formula.operands, *formula.numbers)}
+    steps = []
+    for each in formula.nodes:
+        if each.step == "literal":
+            references[each] = float(each.name)
+        elif each not in references:
+            references[each] = f"%{len(steps)}"
+            steps.append([each.step, *(references[source] for source in each.inputs), *filter(None, [each.dtype])])
+    outputs = [
+        {key: value for key, value in (vars(output) | {"node": references[output.node]}).items() if value is not None}
+        for output in formula.outputs
+    ]
+    operands = [[each.name, each.step, each.dtype] for each in formula.operands]
+    numbers = [each.name for each in formula.numbers]
+    parts = {"version": VERSION, "operands": operands, "numbers": numbers, "steps": steps, "outputs": outputs}
+    return json.dumps(parts | {"gradient": formula.is_gradient}, separators=(",", ":"))
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise ValueError(complaint)
+
+
+def one_of(value: str, allowed: Collection[str], what: str) -> str:
+    require(value in allowed, f"{value!r} is no {what} that this version knows")
+    return value
+
+
+class Reader:
+    def __init__(self, parts: dict[str, Any]) -> None:
+        for part in parts:
+            one_of(part, ("version", "operands", "numbers", "steps", "outputs", "gradient"), "part of a formula")
+        self.is_gradient = parts["gradient"] is True
+        require(len(parts["steps"]) <= MOST_STEPS, f"it has more than {MOST_STEPS} steps")
+        self.operands = tuple(
+            operand(str(name), one_of(broadcast, BROADCASTS, "broadcast"), one_of(dtype, FLOATS, "operand dtype"))
+            for name, broadcast, dtype in parts["operands"]
+        )
+        self.numbers = tuple(number(str(name)) for name in parts["numbers"])
+        self.named = {each.name: each for each in (*self.operands, *self.numbers)}
+        require(len(self.named) == len(self.operands) + len(self.numbers), "two of its inputs have one name")
+        for index, (name, *arguments) in enumerate(parts["steps"]):
+            self.named[f"%{index}"] = self.step(name, arguments)
+        self.outputs = tuple(self.output(dict(each)) for each in parts["outputs"])
+        require(self.operands and self.outputs, "it has no operand or no output")
+
+    def value(self, reference: object) -> Node:
+        if isinstance(reference, float) and math.isfinite(reference):
+            return literal(reference)
+        require(reference in self.named, f"{reference!r} is used before it is defined")
+        return self.named[str(reference)]
+
+    def step(self, name: str, arguments: list[Any]) -> Node:
+        step = STEPS[one_of(name, STEPS, "step")]
+        dtype = one_of(arguments.pop(), FLOATS, "dtype to round to") if name == "round" else None
+        require(len(arguments) == step.arity, f"{name} takes {step.arity} inputs, not {len(arguments)}")
+        inputs = map(self.value, arguments)
+        return node(name, *inputs, dtype=dtype) if dtype else step(*inputs)
+
+    def output(self, given: dict[str, Any]) -> Output:
+        for key in given:
+            one_of(key, [field.name for field in fields(Output)], "field of an output")
+        tuples = {key: tuple(given[key]) for key in ("order", "spans") if key in given}
+        output = Output(**given | tuples | {"name": str(given["name"]), "node": self.value(given["node"])})
+        one_of(output.dtype, FLOATS if output.spans is not None else ITEMSIZE, "output dtype")
+        one_of(output.extent, EXTENTS[:2] if self.is_gradient else EXTENTS, "extent")
+        require(self.is_gradient or output.spans is None, f"{output.name} is summed over rows, but is no gradient")
+        order, like = output.order or (), output.like or 0
+        require(all(type(value) is int for value in (like, *order)), f"{output.name}'s layout is not in whole numbers")
+        require(sorted(order) == list(range(len(order))), f"{output.name}'s order is no permutation")
+        require(0 <= like < len(self.operands), f"{output.name} is laid out like an operand that is not there")
+        require(all(type(flag) is bool for flag in output.spans or ()), f"{output.name}'s spans are not flags")
+        require(output.extent in ("element", "block") or not output.node.is_wide, f"{output.name} is too wide")
+        return output
+
+
+@lru_cache(maxsize=4096)
+def from_text(text: str) -> Formula:
+    try:
+        require(len(text) <= MOST_CHARACTERS, f"it has more than {MOST_CHARACTERS} characters")
+        parts = json.loads(text)
+        version = parts["version"]
+        if version <= VERSION:
+            require(version == VERSION, f"its version is {version}")
+            reader = Reader(parts)
+            return Formula(reader.operands, reader.numbers, reader.outputs, reader.is_gradient)
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise FormulaError(f"formula is damaged, or needs a newer cutenorm: {cause}") from error
+    raise FormulaError(f"formula has version {version}, and this cutenorm reads up to {VERSION}. Upgrade cutenorm.")

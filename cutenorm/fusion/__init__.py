@@ -1,0 +1,1 @@
+"""`fuse`, and the recogniser that turns plain torch code into a formula."""

@@ -1,0 +1,163 @@
+"""torch's ops as steps. Each computes what eager torch computes in fp32; the recogniser then rounds the result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..formula import steps
+from ..formula.graph import Node, literal
+from ..formula.steps import STEPS, rounded
+from .errors import Unsupported
+
+Axes = int | Sequence[int] | None
+
+
+class Scope(Protocol):
+    """What a rule may ask of the recogniser."""
+
+    dtype: str  # of the op's result
+
+    def exact(self, value: Tensor | float) -> Node:
+        """A tensor or a Python number, as it is."""
+
+    def promoted(self, value: Tensor | float) -> Node:
+        """As a pointwise op sees it: a tensor is first cast to the result's dtype."""
+
+    def along(self, tensor: Tensor, axes: Axes) -> Node:
+        """A tensor that is about to be reduced."""
+
+    def width(self) -> int: ...
+
+
+def scaled(scope: Scope, first: Any, second: Any, alpha: float, sign: int) -> Node:
+    a, b = scope.promoted(first), scope.promoted(second)
+    if any(isinstance(each, Tensor) and each.is_cpu for each in (first, second)):
+        a, b = (rounded(each, scope.dtype) if each.step == "number" else each for each in (a, b))  # unlike on a GPU
+    if alpha != 1:
+        return steps.fma(b, scope.exact(sign * alpha), a)
+    return a + b if sign > 0 else a - b
+
+
+def divide(scope: Scope, a: Any, b: Any, rounding_mode: str | None = None) -> Node:
+    if rounding_mode is not None:
+        raise Unsupported(f"with rounding_mode={rounding_mode!r}")
+    if isinstance(a, Tensor) and a.is_cuda and not isinstance(b, Tensor) and b:
+        return scope.promoted(a) * scope.exact(1 / b)  # as torch does there
+    return scope.promoted(a) / scope.promoted(b)
+
+
+def power(scope: Scope, base: Any, exponent: Any) -> Node:
+    if not isinstance(base, Tensor) or isinstance(exponent, Tensor):
+        raise Unsupported("with a tensor as the exponent")
+    a = scope.promoted(base)
+    square, one = rounded(a * a, scope.dtype), literal(1)
+    forms = {1: a, 2: a * a, 3: square * a, 0.5: steps.sqrt(a), -0.5: steps.rsqrt(a), -1: one / a, -2: one / square}
+    if exponent not in forms:
+        raise Unsupported(f"with exponent {exponent}; it takes {', '.join(map(str, forms))}")
+    return forms[exponent]
+
+
+def clamp(scope: Scope, a: Tensor, min: Any = None, max: Any = None) -> Node:
+    value = scope.promoted(a)
+    value = value if min is None else steps.at_least(value, scope.promoted(min))
+    return value if max is None else -steps.at_least(-value, -scope.promoted(max))
+
+
+def addcmul(scope: Scope, a: Tensor, b: Tensor, c: Tensor, value: float = 1) -> Node:
+    factor = scope.promoted(b) if value == 1 else scope.promoted(b) * scope.exact(value)
+    return steps.fma(factor, scope.promoted(c), scope.promoted(a))
+
+
+def cast(scope: Scope, a: Tensor, **how: Any) -> Node:
+    if how.get("device", a.device) != a.device or how.get("layout", a.layout) != a.layout:
+        raise Unsupported("to another device or layout")
+    return scope.exact(a)
+
+
+def unrounded(value: Node) -> Node:
+    """Without a rounding to fp32, which inside a sum matters no more than the order of its terms."""
+    return value.inputs[0] if value.step == "round" and value.dtype == "float32" else value
+
+
+def total(scope: Scope, a: Tensor, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Node:
+    """A sum of squares needs no product of its own, and one of squared deviations shares the mean's Welford step."""
+    value = rounded(scope.along(a, dim), scope.dtype)
+    product = unrounded(value)
+    if product.step != "multiply" or product.inputs[0] is not product.inputs[1]:
+        return steps.row_sum(value)
+    difference = unrounded(product.inputs[0])
+    if difference.step == "subtract" and unrounded(difference.inputs[1]) is mean_of(difference.inputs[0]):
+        return steps.deviations(difference.inputs[0])
+    return steps.squares(product.inputs[0])
+
+
+def mean_of(row: Node) -> Node:
+    return steps.row_sum(row) * steps.per_column()
+
+
+def variance(scope: Scope, a: Tensor, dim: Axes = None, correction: float | None = None, keepdim: bool = False) -> Node:
+    deviations, lost = steps.deviations(scope.along(a, dim)), 1 if correction is None else correction
+    return deviations / scope.exact(max(0, scope.width() - lost)) if lost else deviations * steps.per_column()
+
+
+def vector_norm(scope: Scope, a: Tensor, ord: float = 2, dim: Axes = None, keepdim: bool = False, **_: Any) -> Node:
+    if ord != 2:
+        raise Unsupported(f"of order {ord}")
+    return steps.length(scope.along(a, dim))
+
+
+def affine(scope: Scope, n: Node, weight: Tensor | None, bias: Tensor | None) -> Node:
+    if weight is not None and bias is not None:
+        return steps.fma(n, scope.exact(weight), scope.exact(bias))
+    return n * scope.exact(weight) if weight is not None else n if bias is None else n + scope.exact(bias)
+
+
+def layer_norm(
+    scope: Scope, a: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Node:
+    return affine(scope, steps.layer(scope.along(a, range(-len(shape), 0)), scope.exact(eps)), weight, bias)
+
+
+def rms_norm(scope: Scope, a: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Node:
+    eps = torch.finfo(torch.promote_types(a.dtype, torch.float32)).eps if eps is None else eps
+    return affine(scope, steps.rms(scope.along(a, range(-len(shape), 0)), scope.exact(eps)), weight, None)
+
+
+RULES: dict[str, Callable[..., Node | tuple[Node, ...]]] = {
+    "add": lambda scope, a, b, alpha=1: scaled(scope, a, b, alpha, 1),
+    "sub": lambda scope, a, b, alpha=1: scaled(scope, a, b, alpha, -1),
+    "rsub": lambda scope, a, b, alpha=1: scaled(scope, b, a, alpha, -1),
+    "mul": lambda scope, a, b: scope.promoted(a) * scope.promoted(b),
+    "div": divide,
+    "neg": lambda scope, a: -scope.promoted(a),
+    "reciprocal": lambda scope, a: literal(1) / scope.promoted(a),
+    "pow": power,
+    "addcmul": addcmul,
+    "clamp": clamp,
+    "clamp_min": clamp,
+    "clamp_max": lambda scope, a, max: clamp(scope, a, None, max),
+    "gelu": lambda scope, a, approximate="none": STEPS["gelu" + "_tanh" * (approximate == "tanh")](scope.promoted(a)),
+    "_to_copy": cast,
+    "clone": cast,
+    "detach": lambda scope, a: steps.detach(scope.exact(a)),
+    "sum": total,
+    "mean": lambda scope, *arguments, **keywords: total(scope, *arguments, **keywords) * steps.per_column(),
+    "var.correction": variance,
+    "std.correction": lambda scope, *arguments, **keywords: steps.sqrt(variance(scope, *arguments, **keywords)),
+    "var_mean.correction": lambda scope, a, *rest, **keywords: (
+        variance(scope, a, *rest, **keywords),
+        steps.centre(scope.exact(a)),
+    ),
+    "linalg_vector_norm": vector_norm,
+    "layer_norm": layer_norm,
+    "rms_norm": rms_norm,
+}
+
+
+def rule_for(name: str, overload: str) -> Callable[..., Node | tuple[Node, ...]] | None:
+    rule = RULES.get(f"{name}.{overload}") or RULES.get(name)
+    if rule is None and name in STEPS and STEPS[name].activation:
+        return lambda scope, a: STEPS[name](scope.promoted(a))
+    return rule

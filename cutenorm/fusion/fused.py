@@ -1,0 +1,218 @@
+"""`fuse`: finds the trace that holds for a call, and runs it. docs/formulas.md describes what it takes."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, wraps
+from itertools import count
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, is_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+
+from ..ops.calls import call
+from ..ops.checks import check_tensors
+from ..ops.evaluation import WHERE_IT_PAYS, Request
+from ..runtime.operation import memory_order
+from ..torch_private import constant_under_dynamo
+from .errors import FusionError
+from .recogniser import ANY_SIZE, Source, take_views
+from .surroundings import Surroundings, is_setting
+from .tracing import Blank, Program, trace
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+TENSOR = ("a tensor",)  # stands in a call's settings where it has one
+MOST_TRACES = 256
+
+fusions: "weakref.WeakValueDictionary[str, Fusion]" = weakref.WeakValueDictionary()
+serial_numbers = map(str, count())  # strings, because Dynamo may turn an int into a symbol
+
+
+class Fusion:
+    """Caches know it by its number alone, so that they keep no function or module alive."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.number = function, next(serial_numbers)
+        self.surroundings: Any = None
+        self.version = ""  # of the surroundings; unique among all fusions
+        # While every trace takes the call's tensors as they are and returns its outputs in order: their container.
+        self.container: str | None = None
+        self.is_direct = True
+        self.program = lru_cache(MOST_TRACES)(self.trace)
+        fusions[self.number] = self
+
+    def refresh(self) -> None:
+        if self.surroundings is None or not self.surroundings.is_current():
+            self.surroundings, self.version = Surroundings(self.function), next(serial_numbers)
+
+    def names(self, settings: tuple[Any, ...], keywords: tuple[str, ...]) -> list[str]:
+        """Of the call's arguments."""
+        target = self.function.forward if isinstance(self.function, torch.nn.Module) else self.function
+        try:
+            parameters = inspect.signature(target).parameters.values()
+        except ValueError:  # a function that is written in C
+            parameters = {}.values()
+        named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        positional = range(len(settings) - len(keywords))
+        return [*(named[index] if index < len(named) else f"argument {index}" for index in positional), *keywords]
+
+    def trace(self, version: str, call: tuple[Any, ...], described: tuple[Any, ...], stand_ins: bool) -> Program | None:
+        """None if it depends on a size for which there is a stand-in."""
+        (settings, keywords, autocast, _), surroundings = call, self.surroundings
+        names = [name for name, value in zip(self.names(settings, keywords), settings, strict=True) if value == TENSOR]
+        blanks = [Blank(name, *each) for name, each in zip(names + surroundings.tensor_names, described, strict=True)]
+
+        def run(tensors: Sequence[Tensor]) -> Any:
+            unused, split = iter(tensors), len(settings) - len(keywords)
+            values = [next(unused) if value == TENSOR else value for value in settings]
+            return self.function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
+
+        arguments = (run, blanks, [read() for read in surroundings.tensors], autocast, stand_ins)
+        try:
+            if blanks[0].device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return trace(*arguments)  # another thread may not call CUDA now
+            with ThreadPoolExecutor(1) as pool:  # whatever traces or transforms the caller belongs to its thread
+                return pool.submit(trace, *arguments).result()
+        except Exception:
+            if stand_ins:  # with the true sizes it works, or raises what the caller should see
+                return None
+            raise
+
+
+@constant_under_dynamo
+def refreshed(number: str) -> str:
+    fusions[number].refresh()
+    return fusions[number].version
+
+
+@constant_under_dynamo
+def program_for(number: str, version: str, call: tuple[Any, ...], described: tuple[Any, ...], stand_ins: bool) -> Any:
+    return fusions[number].program(version, call, described, stand_ins)
+
+
+def concrete(value: Any) -> Any:
+    """A number that a tracer has made symbolic is tied to its value."""
+    if is_dynamo_compiling() or isinstance(value, torch.SymInt | torch.SymFloat):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return guard_scalar(value)
+    return value
+
+
+def may_vary(size: int, traced: bool) -> bool:
+    if not traced:
+        return size != 1
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(size)
+
+
+def describe_tensor(tensor: Tensor, stand_ins: bool) -> tuple[Any, ...]:
+    """The fields of a Blank after its name."""
+    traced, last = torch.compiler.is_compiling(), tensor.dim() - 1
+    shape = [
+        ANY_SIZE if stand_ins and axis < last and may_vary(size, traced) else concrete(size)
+        for axis, size in enumerate(tensor.shape)
+    ]
+    expanded = [True if stride == 0 else False for stride in tensor.stride()]  # noqa: SIM210  (makes Dynamo decide)
+    return tensor.dtype, tensor.device, tuple(shape), memory_order(tensor), tuple(expanded)
+
+
+def find_program(number: str, version: str, call: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
+    check_tensors([f"tensor {index}" for index in range(len(tensors))], tensors)
+    for stand_ins in (True, False):
+        described = tuple([describe_tensor(tensor, stand_ins) for tensor in tensors])
+        program = program_for(number, version, call, described, stand_ins)
+        if program is not None:
+            return program
+
+
+class NeedsViews(Exception):
+    pass
+
+
+def describe_direct(options: tuple[Any, ...], tensors: Sequence[Tensor]) -> Request:
+    fusion, program = fusions[options[0]], find_program(*options, tensors)
+    if fusion.container is None:
+        fusion.container = program.container
+    in_order = tuple(map(Source, range(len(tensors) + len(program.results))))
+    if program.operands + program.results != in_order or program.container != fusion.container:
+        raise NeedsViews
+    return Request(WHERE_IT_PAYS, program.formula, program.numbers)
+
+
+def describe_given(options: tuple[str, tuple[float, ...]], tensors: Sequence[Tensor]) -> Request:
+    return Request(WHERE_IT_PAYS, *options)
+
+
+def run_with_views(program: Any, tensors: list[Tensor]) -> Any:
+    formula, numbers, sources, results, container = program
+    operands = [take_views(tensors[index], views) for index, views in sources]
+    tensors = [*tensors, *call(describe_given, (formula, numbers), operands)]
+    return packed([None if each is None else take_views(tensors[each[0]], each[1]) for each in results], container)
+
+
+def packed(results: Sequence[Tensor | None], container: str | None) -> Any:
+    return results[0] if not container else tuple(results) if container == "tuple" else list(results)
+
+
+def as_setting(fusion: Fusion, value: Any, index: int, values: Sequence[Any], keywords: tuple[str, ...]) -> Hashable:
+    if isinstance(value, int | float | torch.SymInt | torch.SymFloat):
+        return concrete(value)
+    if isinstance(value, tuple | list) and not any(isinstance(each, Tensor) for each in value):
+        return tuple([as_setting(fusion, each, index, values, keywords) for each in value])
+    if not is_setting(value):
+        raise FusionError(
+            f"{fusion.names(tuple(values), keywords)[index]} is a {type(value).__name__}. A fused function takes tensors, "
+            "numbers, strings, dtypes and None; it may reach anything else through a closure or a bound method."
+        )
+    return value
+
+
+def fuse(function: Function) -> Function:
+    """A function that computes what `function` does, with eager torch's roundings, in one kernel.
+
+    `function` is plain torch code with one or two row norms and pointwise steps around them. It is traced at the first
+    call, which raises FusionError if it holds anything else.
+    """
+    if not callable(function):
+        raise TypeError(f"function must be callable, not {type(function).__name__}")
+    fusion = Fusion(function)
+    number = fusion.number
+
+    def fused(*arguments: Any, **keywords: Any) -> Any:
+        compiling = is_dynamo_compiling()
+        if compiling:  # Dynamo does the first for real, and turns the second into guards
+            version = refreshed(number)
+            if fusion.version != version or not fusion.surroundings.is_current():
+                raise FusionError("something that the fused function reads was changed inside the compiled code")
+        else:
+            fusion.refresh()
+            version = fusion.version
+        values, names = ((*arguments, *keywords.values()), tuple(keywords)) if keywords else (arguments, ())
+        tensors, settings = [], []
+        for value in values:
+            if isinstance(value, Tensor):
+                tensors.append(value)
+                settings.append(TENSOR)
+            else:
+                settings.append(as_setting(fusion, value, len(settings), values, names))
+        for read in fusion.surroundings.tensors:
+            tensors.append(read())
+        if not tensors:
+            raise FusionError("the function was given no tensor")
+        device = "cuda" if tensors[0].is_cuda else "cpu"
+        autocast = torch.get_autocast_dtype(device) if is_autocast_enabled(device) else None
+        # 1 and 1.0 are equal keys, but may not mean the same.
+        kinds = tuple([type(each).__name__ for each in settings]) if len(tensors) < len(values) else ()
+        options = (number, version, (tuple(settings), names, autocast, kinds))
+        if not compiling and fusion.is_direct:
+            try:
+                return packed(call(describe_direct, options, tensors), fusion.container)
+            except NeedsViews:
+                fusion.is_direct = False
+        return run_with_views(find_program(*options, tensors), tensors)
+
+    return wraps(function, updated=())(fused)  # type: ignore[return-value]

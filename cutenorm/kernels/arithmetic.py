@@ -1,0 +1,99 @@
+"""The DSL forms of the table's steps. Each takes fp32 scalars, vectors, or a mix of the two."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import wraps
+
+from cutlass import Float32, cute
+
+from ..dtypes import HALVES, QUANT_BLOCK
+from .convert import pack, unpack
+from .coordinates import Columns
+from .reduce import State, butterfly, larger
+from .values import Scalar, Vector, elements, pairwise, ptx, select, vector_of
+
+Value = Scalar | Vector
+
+
+def elementwise(function: Callable[..., Float32]) -> Callable[..., Value]:
+    @wraps(function)
+    def over_vectors(*inputs: Value) -> Value:
+        size = max((cute.size(each.shape) for each in inputs if isinstance(each, Vector)), default=0)
+        columns = [elements(each) if isinstance(each, Vector) else [Float32(each)] * max(size, 1) for each in inputs]
+        results = [function(*scalars) for scalars in zip(*columns, strict=True)]
+        return vector_of(results) if size else results[0]
+
+    return over_vectors
+
+
+def instruction(text: str) -> Callable[..., Value]:
+    return elementwise(lambda *inputs: ptx(text, write_only_types=[Float32], read_only_args=list(inputs)))
+
+
+def fma(*inputs: Value) -> Value:
+    like = next((each for each in inputs if isinstance(each, Vector)), None)
+    if like is None:
+        return cute.math.fma(*map(Float32, inputs))
+    return cute.math.fma(
+        *(each if isinstance(each, Vector) else cute.full_like(like, Float32(each)) for each in inputs)
+    )
+
+
+# The compiler contracts a plain multiply and add into one instruction, which skips a rounding. It leaves this alone.
+rounded_fma = instruction("fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};")
+# Within two steps of fp32, which never moves the quotient of two 16-bit numbers across a tie.
+divide = instruction("div.full.f32 {$w0}, {$r0}, {$r1};")
+reciprocal = elementwise(lambda a: cute.math.rcp(a, approx=True))
+rsqrt = elementwise(lambda a: cute.math.rsqrt(a, approx=True))
+sqrt = instruction("sqrt.approx.f32 {$w0}, {$r0};")
+exp = elementwise(cute.math.exp)
+erf = elementwise(cute.math.erf)
+tanh = elementwise(cute.math.tanh)
+maximum = elementwise(lambda a, b: cute.arch.fmax(a, b, nan=True))
+if_positive = elementwise(lambda test, a: select(test > 0.0, a, 0.0))
+
+
+@elementwise
+def sigmoid(a: Float32) -> Float32:
+    return cute.arch.rcp_approx(cute.math.exp2(a * -math.log2(math.e), approx=True, ftz=True) + 1.0)
+
+
+def rounded(a: Value, dtype: str) -> Value:
+    if dtype not in HALVES:
+        return a
+    return unpack(pack(a, dtype), dtype) if isinstance(a, Vector) else rounded(vector_of([a, a]), dtype)[0]
+
+
+def thread_sum(vectors: list[Vector]) -> Float32:
+    return pairwise([value for vector in vectors for value in elements(vector)], operator.add)
+
+
+def thread_squares(vectors: list[Vector]) -> Float32:
+    """Two chains of fused multiply-adds a vector: no spare additions, and short enough to hide their latency."""
+    chains = []
+    for values in map(elements, vectors):
+        for first in range(2):
+            chain = values[first] * values[first]
+            for value in values[first + 2 :: 2]:
+                chain = cute.math.fma(value, value, chain)
+            chains.append(chain)
+    return pairwise(chains, operator.add)
+
+
+def thread_moments(vectors: list[Vector], columns: Columns) -> State:
+    """(count, mean, M2) of a thread's elements. Summing distances from the first keeps a large mean exact."""
+    count, pivot = columns.count(), vectors[0][0]
+    distances = pairwise([columns.masked(k, vector - pivot) for k, vector in enumerate(vectors)], operator.add)
+    share = Float32(1 / count) if isinstance(count, float) else cute.arch.rcp_approx(cute.arch.fmax(count, Float32(1)))
+    mean = cute.math.fma(thread_sum([distances]), share, pivot)
+    return [count, mean, thread_squares([columns.masked(k, vector - mean) for k, vector in enumerate(vectors)])]
+
+
+def thread_peak(vectors: list[Vector]) -> Float32:
+    return pairwise([[size] for vector in vectors for size in elements(cute.math.abs(vector))], larger)[0]
+
+
+def block_peak(vector: Vector) -> Float32:
+    """A block of 128 columns is the same vector of neighbouring lanes."""
+    return butterfly([thread_peak([vector])], larger, QUANT_BLOCK // cute.size(vector.shape))[0]

@@ -1,0 +1,129 @@
+"""Low-level: rows whose neighbours, not whose columns, are next to each other in memory: a norm over a channel axis.
+
+The block's lanes run along the rows, so that global accesses coalesce. Each thread moves a patch of one vector's columns
+by a run of rows, and transposes it in registers. In shared memory the tile is made of ordinary dense rows.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from cutlass import Int32, Int64, cute
+
+from ..spec import Operand
+from ..tiling import SECTOR, ceil_div, tile_pitch
+from .addresses import load_element, load_words, memory, prefetch_l2, store_element, store_words
+from .convert import element_bits, joined, transpose_words
+from .coordinates import Columns, Row, split_index
+from .low_level import loop, when
+from .strided import Context, Pending, StridedCopy
+from .values import Index, Predicate, Words, both, elements, registers, vector_of
+
+Lines = list[list[Index]]  # the words of each
+RowAt = Callable[[Index], Row]
+
+
+class Patch(NamedTuple):
+    exists: Predicate
+    columns: list[tuple[Predicate, Int64]]  # whether each is inside the row, and its global address
+    rows: list[Index]  # addresses in the tile
+
+
+def transposed(lines: Lines, itemsize: int) -> Lines:
+    per_word = 4 // itemsize
+    squares = [
+        [
+            transpose_words([line[word] for line in lines[first : first + per_word]])
+            for first in range(0, len(lines), per_word)
+        ]
+        for word in range(len(lines[0]))
+    ]
+    return [[square[line] for square in band] for band in squares for line in range(per_word)]
+
+
+class ColumnMajorCopy(StridedCopy):
+    def __init__(self, operand: Operand, context: Context, tile: Index) -> None:
+        super().__init__(operand, context)
+        self.width, self.run, self.tile = context.spec.width, operand.run, tile
+        self.runs_per_tile = self.tiling.tile_rows // self.run
+        self.pitch = tile_pitch(operand, self.width, self.tiling)
+
+    def vector_address(self, row: Row, columns: Columns, k: int) -> Index:
+        """The tile has the first row of every run, then the second of each, which spreads them over the banks."""
+        run, within = split_index(row.slot, self.run)
+        return self.tile + (within * self.runs_per_tile + run) * self.pitch + columns.start(k) * self.itemsize
+
+    def fetch(self, row: Row, columns: Columns, k: int) -> Pending:
+        words = registers(self.vector_words, Int32)
+        with when(both(row.valid, columns.holds(k))):
+            words.store(memory(self.vector_address(row, columns, k), Int32, self.vector_words).load())
+        return lambda: elements(words.load())
+
+    def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
+        with when(columns.holds(k)):
+            store_words(self.vector_address(row, columns, k), words)
+
+    def patches(self, row_at: RowAt, at_once: int) -> Iterator[list[Patch]]:
+        """Loops over this thread's patches, a few at a time."""
+        size, vectors = self.tiling.vector_size, ceil_div(self.width, self.tiling.vector_size)
+        first_vector, run = split_index(self.context.thread.in_block, self.runs_per_tile)
+        row, stride = row_at(run * self.run), self.tiling.threads // self.runs_per_tile
+
+        def patch(vector: Index, exists: Predicate) -> Patch:
+            outside, inside = self.address(row, Int64(vector * size)), self.tile + vector * (4 * self.vector_words)
+            guards = [
+                both(exists, index < (self.width % size or size) or vector < vectors - 1) for index in range(size)
+            ]
+            rows = [inside + (within * self.runs_per_tile + run) * self.pitch for within in range(self.run)]
+            return Patch(exists, [(guard, outside + index * self.step) for index, guard in enumerate(guards)], rows)
+
+        at_once = min(at_once, ceil_div(vectors, stride))
+        with when(row.valid), loop(first_vector, vectors, stride * at_once) as vector:
+            others = [vector + turn * stride for turn in range(1, at_once)]
+            yield [
+                patch(vector, True),
+                *(patch(other, vectors % (stride * at_once) == 0 or other < vectors) for other in others),
+            ]
+
+    def load_column(self, guard: Predicate, address: Index) -> cute.Tensor:
+        words = self.run * self.itemsize // 4
+        column = registers(max(1, words), Int32)
+        with when(guard):
+            loaded = load_words(address, words) if words else [load_element(address, self.itemsize)]
+            column.store(vector_of(loaded, Int32))
+        return column
+
+    def fill(self, row_at: RowAt) -> None:
+        for patches in self.patches(row_at, self.tiling.patches):
+            loaded = [[self.load_column(*column) for column in patch.columns] for patch in patches]
+            for patch, columns in zip(patches, loaded, strict=True):
+                lines = [elements(column.load()) for column in columns]
+                if self.run * self.itemsize >= 4:
+                    rows = transposed(lines, self.itemsize)
+                else:
+                    rows = [joined([bits for (bits,) in lines], self.itemsize)]
+                with when(patch.exists):
+                    for address, words in zip(patch.rows, rows, strict=True):
+                        store_words(address, words)
+
+    def drain(self, row_at: RowAt) -> None:
+        for (patch,) in self.patches(row_at, 1):
+            rows = [load_words(address, self.vector_words) for address in patch.rows]
+            columns = transposed(rows, self.itemsize) if self.run * self.itemsize >= 4 else None
+            for index, (guard, address) in enumerate(patch.columns):
+                with when(guard):
+                    if columns:
+                        store_words(address, columns[index])
+                    else:
+                        store_element(address, self.itemsize, element_bits(rows[0], index, self.itemsize))
+
+    def prefetch_tile(self, tile: Index) -> None:
+        """Neighbouring tiles of a dense batch cover whole images, so each asks for its share in memory order."""
+        if self.operand.axes != 2:
+            return
+        arguments, size = self.context.arguments, self.tiling.tile_rows * self.width * self.itemsize
+        image = arguments[f"{self.operand.name}_stride0"]
+        dense = (image == self.step * self.width) & (self.step == arguments["size1"] * self.itemsize)
+        inside = (Int64(tile) + 1) * self.tiling.tile_rows <= arguments["rows"]
+        start, stride = self.context.thread.in_block * SECTOR, self.tiling.threads * SECTOR
+        with when(dense & inside & (image <= self.tiling.lookahead * size)), loop(start, size, stride) as offset:
+            prefetch_l2(arguments[self.operand.name] + Int64(tile) * size + Int64(offset))

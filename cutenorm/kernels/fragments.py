@@ -1,0 +1,228 @@
+"""Evaluates a formula on the registers of one thread.
+
+All of this runs while the kernel is traced. Asking for a node emits the instructions that it still lacks.
+"""
+
+from collections.abc import Iterable
+
+import cutlass
+from cutlass import Float32, cute
+
+from ..dtypes import HALVES, QUANT_BLOCK
+from ..formula.analysis import is_zero_outside
+from ..formula.definition import Output
+from ..formula.graph import Node
+from ..formula.steps import STEPS
+from ..spec import SHARING_ROWS, Operand
+from . import arithmetic
+from .addresses import store_element
+from .arithmetic import Value
+from .convert import is_exact_in, pack, packed_constant, packed_fma, unpack
+from .coordinates import Row
+from .copies import StagedCopy
+from .reduce import MERGES, Merge, State
+from .strided import Pending
+from .thread_block import ThreadBlock
+from .values import Index, Invariant, Scalar, Vector, Words, both, elements, registers, vector_of
+
+Key = tuple[Node, int, int]  # a node, which of the thread's rows, and which vector
+MOMENTS = {"centre": 1, "deviations": 2}  # their places in (count, mean, M2)
+
+
+class Fragments(Invariant):
+    """A thread's vectors of some rows in one column tile. Each operand is fetched once, and each node computed once."""
+
+    def __init__(self, block: ThreadBlock, rows: list[Row], stage: Index = 0, kept: "Fragments | None" = None) -> None:
+        """It takes over what `kept` has fetched."""
+        self.block, self.rows, self.stage, self.columns = block, rows, stage, block.columns()
+        self.vectors = range(block.tiling.vectors)
+        self.scalars: dict[tuple[Node, int], Scalar] = {}  # the values that hold for a whole row
+        self.pending: dict[tuple[str, int, int], Pending] = dict(kept.pending) if kept else {}
+        self.values: dict[Key, Value] = {}
+        self.packed: dict[Key, Words] = {}
+
+    def in_column_tile(self, column_tile: Index) -> "Fragments":
+        other = Fragments(self.block, self.rows, self.stage)
+        other.columns, other.scalars = self.block.columns(column_tile), self.scalars
+        other.load()
+        return other
+
+    def fetch(self, name: str, row: Row, k: int) -> Pending:
+        copy, spec = self.block.copies[name], self.block.spec
+        if copy.operand.axes <= spec.segment_axes:
+            row = Row(self.block.segment)
+        elif copy.operand.axes < spec.axes and SHARING_ROWS % (len(self.rows) * self.block.tiling.block_rows) == 0:
+            row = self.rows[0]
+        if (name, row.index, k) not in self.pending:
+            if isinstance(copy, StagedCopy):
+                fetched = copy.fetch_staged(row, self.columns, k, self.stage)
+                self.pending |= {(name, row.index, vector): pending for vector, pending in fetched.items()}
+            else:
+                self.pending[name, row.index, k] = copy.fetch(row, self.columns, k)
+        return self.pending[name, row.index, k]
+
+    def request(self, operands: Iterable[Operand]) -> None:
+        """Puts their loads in flight, unless they come through the ring."""
+        for operand in operands:
+            for row in self.rows if operand.name not in self.block.staged else []:
+                for k in self.vectors:
+                    self.fetch(operand.name, row, k)
+
+    def load(self) -> None:
+        """Starts all copies of the rows, and then waits for those that go through shared memory."""
+        block = self.block
+        through_shared = block.staged and not block.copies_ahead
+        if through_shared:
+            block.start_copies(self.rows, self.columns, 0)
+        self.request(block.streams)
+        if block.tiling.early_parameters:
+            self.request(block.parameters)
+        if through_shared:
+            block.wait_for_copies()
+
+    def forget_staged(self) -> None:
+        """Frees registers: what waits in shared memory is read again when it is next needed."""
+        self.pending = {key: value for key, value in self.pending.items() if key[0] not in self.block.staged}
+        self.values, self.packed = {}, {}
+
+    def value(self, node: Node, row: Row, k: int = 0) -> Value:
+        if not node.is_wide:
+            if (node, row.index) not in self.scalars:
+                self.scalars[node, row.index] = self.compute(node, row, k)
+            return self.scalars[node, row.index]
+        if (node, row.index, k) not in self.values:
+            self.values[node, row.index, k] = self.compute(node, row, k)
+        return self.values[node, row.index, k]
+
+    def compute(self, node: Node, row: Row, k: int) -> Value:
+        if node.step == "literal":
+            return Float32(float(node.name))
+        if node.step == "per_column":
+            return Float32(1 / self.block.spec.width)
+        if node.step == "number":
+            return self.block.arguments[node.name]
+        if node.step == "row":
+            return self.block.scalar_copies[node.name].load(row, self.stage)
+        if node.is_wide and (not node.inputs or node.dtype in HALVES):
+            return unpack(self.words(node, str(node.dtype), row, k), str(node.dtype))
+        if node.step == "round" and (as_fma := self.fma_form(node.inputs[0])):
+            terms = (self.value(each, row, k) if isinstance(each, Node) else each for each in as_fma)
+            return arithmetic.rounded(arithmetic.rounded_fma(*terms), str(node.dtype))
+        inputs, form = [self.value(each, row, k) for each in node.inputs], STEPS[node.step].dsl
+        assert form is not None
+        if node.step == "block_peak":
+            inputs = [self.vector(node.inputs[0], row, k, masked=True)]
+        return form(arithmetic, *inputs, *filter(None, [node.dtype]))
+
+    @staticmethod
+    def fma_form(node: Node) -> tuple[Node | float, ...] | None:
+        form = STEPS[node.step].as_fma if node.inputs else None
+        return form(*node.inputs) if form else None
+
+    def vector(self, node: Node, row: Row, k: int, masked: bool = False) -> Vector:
+        value = self.value(node, row, k)
+        if not isinstance(value, Vector):
+            value = vector_of([value] * self.block.tiling.vector_size)
+        return self.columns.masked(k, value) if masked and not is_zero_outside(node) else value
+
+    def words(self, node: Node, dtype: str, row: Row, k: int) -> Words:
+        """Its value rounded to `dtype`, as it would lie in memory."""
+        if node.dtype != dtype or not node.is_wide or (node.inputs and dtype not in HALVES):
+            return pack(self.vector(node, row, k), dtype, self.block.target.fp8_convert)
+        if (node, row.index, k) not in self.packed:
+            words = (
+                self.rounded_words(node.inputs[0], dtype, row, k) if node.inputs else self.fetch(node.name, row, k)()
+            )
+            self.packed[node, row.index, k] = words
+        return self.packed[node, row.index, k]
+
+    def rounded_words(self, node: Node, dtype: str, row: Row, k: int) -> Words:
+        """An add or a multiply of halves takes one instruction for two of them, and gives the same bits."""
+        terms = self.fma_form(node)
+        if not terms or not all(is_exact_in(dtype, term) for term in terms):
+            return self.words(node, dtype, row, k)
+        numbers = [float(term.name) if isinstance(term, Node) and term.step == "literal" else term for term in terms]
+        inputs = [
+            self.words(term, dtype, row, k)
+            if isinstance(term, Node)
+            else [packed_constant(term, dtype)] * (self.block.tiling.vector_size // 2)
+            for term in numbers
+        ]
+        return [packed_fma(*triple, dtype) for triple in zip(*inputs, strict=True)]
+
+    def settle(self) -> None:
+        """Computes each per-row value whose reductions have run, so that none is first made inside a loop."""
+        for row in self.rows:
+            for node in self.block.spec.formula.nodes:
+                if (
+                    not node.is_wide
+                    and not node.reduces
+                    and all((each, row.index) in self.scalars for each in node.inputs)
+                ):
+                    self.value(node, row)
+
+    def shares(self, reductions: list[Node]) -> list[State]:
+        """For each row, what this thread's columns contribute to these reductions."""
+        states = []
+        for row in self.rows:
+            if STEPS[reductions[0].step].merge == "moments":
+                vectors = [self.vector(reductions[0].inputs[0], row, k) for k in self.vectors]
+                states.append(arithmetic.thread_moments(vectors, self.columns))
+                continue
+            states.append([])
+            for node in reductions:
+                form = STEPS[node.step].dsl
+                assert form is not None
+                states[-1].append(form(arithmetic, [self.vector(node.inputs[0], row, k, True) for k in self.vectors]))
+        return states
+
+    @cute.jit
+    def streamed_shares(self, reductions: list[Node], size: int) -> list[State]:
+        """The same for rows that do not fit on the chip."""
+        merge = MERGES[STEPS[reductions[0].step].merge]
+        totals = [registers(size) for _ in self.rows]
+        for column_tile in cutlass.range(self.block.tiling.column_tiles, unroll=1):
+            accumulate(totals, self.in_column_tile(column_tile).shares(reductions), merge)
+        return [elements(total.load()) for total in totals]
+
+    def reduce(self, reductions: list[Node]) -> None:
+        """Runs reductions that share an exchange between the row's threads."""
+        kind = STEPS[reductions[0].step].merge
+        if self.block.tiling.column_tiles == 1:
+            shares = self.shares(reductions)
+        else:
+            shares = self.streamed_shares(reductions, 3 if kind == "moments" else len(reductions))
+        for row, totals in zip(self.rows, self.block.reducer.reduce(shares, MERGES[kind]), strict=True):
+            for index, node in enumerate(reductions):
+                self.scalars[node, row.index] = totals[MOMENTS[node.step] if kind == "moments" else index]
+        self.settle()
+
+    def store(self, output: Output, row: Row, k: int) -> None:
+        if output.extent == "block":
+            self.store_block_value(output, row, k)
+        else:
+            self.block.copies[output.name].store(row, self.columns, k, self.words(output.node, output.dtype, row, k))
+
+    @cute.jit
+    def store_block_value(self, output: Output, row: Row, k: int) -> None:
+        copy, columns = self.block.copies[output.name], self.columns
+        bits = self.words(output.node, output.dtype, row, k)[0]
+        leads = (columns.lane & (QUANT_BLOCK // self.block.tiling.vector_size - 1)) == 0
+        if both(both(row.valid, columns.holds(k)), leads):
+            store_element(copy.address(row, columns.start(k) // QUANT_BLOCK), copy.itemsize, bits)
+
+    def store_vectors(self, outputs: list[Output]) -> None:
+        for k in self.vectors:
+            for row in self.rows:
+                for output in outputs:
+                    self.store(output, row, k)
+
+    def store_scalars(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            for row in self.rows if output.extent == "row" else [Row([], self.block.thread.cluster == 0)]:
+                self.block.scalar_copies[output.name].store(row, self.value(output.node, row))
+
+
+def accumulate(totals: list[cute.Tensor], shares: list[State], merge: Merge) -> None:
+    for total, share in zip(totals, shares, strict=True):
+        total.store(vector_of(merge(elements(total.load()), share)))

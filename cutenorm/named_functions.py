@@ -1,0 +1,200 @@
+"""The public functions. docs/api.md describes their arguments, and docs/numerics.md what they promise."""
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .ops.calls import call
+from .ops.checks import ShapeError, check_broadcasts, check_choice, check_number, check_shape, check_tensors
+from .ops.evaluation import Request
+from .options import TENSORS, Options, describe_norm
+
+DType = torch.dtype | None
+Scale = str | float | Tensor
+# A dynamic scale is made from a peak of at least this, so that it and its reciprocal are finite for a row of zeros.
+SMALLEST_PEAK = 1e-30
+
+
+def norm_along(dim: int, tensors: tuple[Any, ...], options: Options) -> Sequence[Tensor]:
+    """Any other axis is moved to the end, and back. These are views: the kernels follow the strides."""
+    if type(dim) is int and dim == -1:
+        return call(describe_norm, options, tensors)
+    check_tensors(TENSORS, tensors)
+    x = tensors[0]
+    if not isinstance(dim, Integral) or isinstance(dim, bool) or not -x.dim() <= dim < x.dim():
+        raise IndexError(f"dim must be one of x's {x.dim()} axes, not {dim!r}")
+    dim, moved = int(dim), []
+    for name, tensor in zip(TENSORS, tensors, strict=False):
+        if tensor is not None and name in ("weight", "bias"):
+            check_broadcasts(name, tensor.shape, "x", x.shape, dim)
+        elif tensor is not None:
+            check_shape(name, tensor.shape, "x", x.shape)
+        if tensor is not None and tensor.dim() > 1:
+            tensor = tensor[(None,) * (x.dim() - tensor.dim())].movedim(dim, -1)
+        moved.append(tensor)
+    return [output.movedim(-1, dim) for output in call(describe_norm, options, moved)]
+
+
+def rmsnorm(
+    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, bias: Tensor | None = None,
+    weight_offset: float = 0.0, round_to: DType = None, out_dtype: DType = None, dim: int = -1,
+    gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+) -> Tensor:  # fmt: skip
+    """y = n * (weight + weight_offset) + bias, where n = x / sqrt(mean(x^2) + eps) along `dim`.
+
+    `round_to` rounds n before the weight meets it. `gate` multiplies y (x, with `gate_first`) by its SiLU or sigmoid.
+    """
+    options = Options(False, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first)
+    return norm_along(dim, (x, None, weight, bias, gate, None), options)[0]
+
+
+def layernorm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
+    weight_offset: float = 0.0, round_to: DType = None, out_dtype: DType = None, dim: int = -1,
+    gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+) -> Tensor:  # fmt: skip
+    """y = n * (weight + weight_offset) + bias, where n = (x - mean(x)) / sqrt(var(x) + eps) along `dim`."""
+    options = Options(True, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first)
+    return norm_along(dim, (x, None, weight, bias, gate, None), options)[0]
+
+
+def add_rmsnorm(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, residual_dtype: DType = None,
+    bias: Tensor | None = None, weight_offset: float = 0.0, round_to: DType = None, out_dtype: DType = None,
+    dim: int = -1, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """(rmsnorm(h), h), where h = x + residual, as it is stored in `residual_dtype`."""
+    options = Options(False, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first)
+    y, total = norm_along(dim, (x, required(residual), weight, bias, gate, None), options)
+    return y, total
+
+
+def add_layernorm(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
+    residual_dtype: DType = None, weight_offset: float = 0.0, round_to: DType = None, out_dtype: DType = None,
+    dim: int = -1, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """(layernorm(h), h), where h = x + residual, as it is stored in `residual_dtype`."""
+    options = Options(True, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first)
+    y, total = norm_along(dim, (x, required(residual), weight, bias, gate, None), options)
+    return y, total
+
+
+def required(residual: Tensor | None) -> Tensor:
+    if residual is None:
+        raise TypeError("residual must be a tensor, not None")
+    return residual
+
+
+def check_normalized_shape(shape: tuple[int, ...], name: str, x: Tensor, weight: Any, bias: Any) -> None:
+    check_tensors((name, "weight", "bias"), (x, weight, bias))
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"normalized_shape is {shape}, but {name}'s shape {tuple(x.shape)} does not end with it")
+    for own_name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None and parameter.shape != shape:
+            raise ShapeError(f"{own_name} has shape {tuple(parameter.shape)}, but normalized_shape is {shape}")
+
+
+def describe_over_last_axis(settings: tuple[tuple[int, ...], bool, Options], given: Sequence[Any]) -> Request:
+    shape, keep_strides, options = settings
+    check_normalized_shape(shape, options.names[0], given[0], given[2], given[3])
+    if not keep_strides and not given[0].is_contiguous():
+        options = options._replace(order=tuple(range(given[0].dim())))
+    return describe_norm(options, given)
+
+
+def norm_over(
+    normalized_shape: int | Sequence[int],
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    options: Options,
+    keep_strides: bool = False,
+) -> Sequence[Tensor]:
+    """A norm over x's last axes, as torch's functions describe it. Like theirs, its output is contiguous."""
+    if isinstance(normalized_shape, (tuple, Iterable)):  # a tuple is known at once
+        shape = tuple(normalized_shape)
+    elif isinstance(normalized_shape, (Integral, torch.SymInt)):
+        shape = (normalized_shape,)
+    else:
+        raise TypeError(f"normalized_shape must be a sequence of whole numbers, not {normalized_shape!r}")
+    if len(shape) == 1:
+        return call(describe_over_last_axis, (shape, keep_strides, options), (x, None, weight, bias, None, None))
+    check_normalized_shape(shape, options.names[0], x, weight, bias)
+    rows, weight, bias = (tensor if tensor is None else tensor.flatten(-len(shape)) for tensor in (x, weight, bias))
+    y, *statistics = norm_over(rows.shape[-1:], rows, weight, bias, options, keep_strides)
+    return y.unflatten(-1, shape), *(row.unflatten(-1, (1,) * len(shape)) for row in statistics)
+
+
+def native_layer_norm(
+    x: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(y, mean, rstd), as torch.native_layer_norm gives them on a GPU: y is contiguous and the statistics are fp32."""
+    y, mean, rstd = norm_over(
+        normalized_shape, x, weight, bias, Options(True, eps, statistics=True, least_eps=-math.inf)
+    )
+    return y, mean, rstd
+
+
+def quantised(tensors: tuple[Any, ...], scale: Scale, options: Options) -> tuple[Any, ...]:
+    """(q, scale), and then the sum if there is a residual."""
+    if isinstance(scale, Tensor):
+        if scale.numel() != 1 or scale.dtype != torch.float32:
+            raise ValueError(f"scale must hold one float32, not {tuple(scale.shape)} of {scale.dtype}")
+        single = scale.view(()) if scale.dim() > 1 else scale
+        q, *total = call(describe_norm, options._replace(scaling="tensor"), (*tensors, single))
+        return q, scale, *total
+    if isinstance(scale, str):
+        check_choice("scale", scale, ("token", "block"))
+        options = options._replace(scaling=scale, scale_number=SMALLEST_PEAK)
+        q, *total, scales = call(describe_norm, options, (*tensors, None))
+        return q, scales.flatten(0, -2) if scales.dim() > 1 else scales[None], *total
+    check_number("scale", scale)
+    q, *total, scales = call(describe_norm, options._replace(scaling="number", scale_number=scale), (*tensors, None))
+    return q, scales, *total
+
+
+def rmsnorm_quant(
+    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, dtype: torch.dtype = torch.float8_e4m3fn,
+    scale: Scale = "token", bias: Tensor | None = None, weight_offset: float = 0.0, round_to: DType = None,
+    gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """(q, scale), where q * scale stands for rmsnorm(x). `scale` is a number, a tensor, "token" or "block"."""
+    options = Options(False, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first)
+    return quantised((x, None, weight, bias, gate), scale, options)
+
+
+def layernorm_quant(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
+    dtype: torch.dtype = torch.float8_e4m3fn, scale: Scale = "token", weight_offset: float = 0.0,
+    round_to: DType = None, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """(q, scale), where q * scale stands for layernorm(x)."""
+    options = Options(True, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first)
+    return quantised((x, None, weight, bias, gate), scale, options)
+
+
+def add_rmsnorm_quant(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *,
+    dtype: torch.dtype = torch.float8_e4m3fn, scale: Scale = "token", residual_dtype: DType = None,
+    bias: Tensor | None = None, weight_offset: float = 0.0, round_to: DType = None, gate: Tensor | None = None,
+    gate_activation: str = "silu", gate_first: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """(q, scale, h), where h = x + residual and q * scale stands for rmsnorm(h)."""
+    options = Options(False, eps, weight_offset, round_to, dtype, residual_dtype, gate_activation, gate_first)
+    return quantised((x, required(residual), weight, bias, gate), scale, options)
+
+
+def add_layernorm_quant(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
+    dtype: torch.dtype = torch.float8_e4m3fn, scale: Scale = "token", residual_dtype: DType = None,
+    weight_offset: float = 0.0, round_to: DType = None, gate: Tensor | None = None, gate_activation: str = "silu",
+    gate_first: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """(q, scale, h), where h = x + residual and q * scale stands for layernorm(h)."""
+    options = Options(True, eps, weight_offset, round_to, dtype, residual_dtype, gate_activation, gate_first)
+    return quantised((x, required(residual), weight, bias, gate), scale, options)

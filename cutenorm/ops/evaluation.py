@@ -1,0 +1,122 @@
+"""The operation behind every norm: a formula, with values for its numbers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import zip_longest
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..dtypes import QUANT_BLOCK
+from ..formula.definition import Formula, Output
+from ..formula.text import from_text
+from ..runtime.axes import Strided
+from ..runtime.device import Device
+from ..runtime.launches import Schedule, forward_schedule
+from ..runtime.operation import Allocation, Operation, Shape
+from ..runtime.persistent_grid import backward_schedule
+from ..spec import MAX_WIDTH
+from . import cpu
+from .checks import ShapeError, broadcasts, check_broadcasts, check_choice, check_shape, float_dtypes, same_shape
+
+WHERE_IT_PAYS = -1
+
+
+class Request(NamedTuple):
+    """The arguments that follow the tensors in the private ops. DTensor's cache looks at those from the first int on."""
+
+    dependent_launch: int  # 1, 0 or WHERE_IT_PAYS
+    formula: str
+    numbers: Sequence[float]
+
+
+def element_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
+    """Checks that the operands line up, and gives the shape that they broadcast to."""
+    named = list(zip(formula.operands, shapes, strict=False))
+    first, full = next(((each.name, shape) for each, shape in named if each.step == "element"), ("the result", None))
+    if full is None:
+        axes = zip_longest(*(shape[::-1] for _, shape in named), fillvalue=1)
+        full = [next((size for size in sizes if size != 1), 1) for sizes in axes][::-1]
+    if len(full) == 0:
+        raise ShapeError(f"{first} must have at least one axis")
+    if not isinstance(full[-1], torch.SymInt) and full[-1] > MAX_WIDTH:
+        raise ShapeError(f"{first} has rows of {full[-1]} elements, and the limit is {MAX_WIDTH}")
+    for each, shape in named:
+        if each.step == "element":
+            check_shape(each.name, shape, first, full)
+        elif each.step == "column":
+            check_broadcasts(each.name, shape, first, full)
+        elif not broadcasts(shape, (*full[:-1], 1)):
+            raise ShapeError(f"{each.name} has shape {tuple(shape)}, not one number for each row of {tuple(full)}")
+    return full
+
+
+def allocation_for(output: Output, formula: Formula, full: Shape) -> Allocation:
+    *leading, width = full
+    dtype, shape = getattr(torch, output.dtype), (*leading, width if output.extent == "element" else 1)
+    if len(output.spans or ()) > len(full) or len(output.order or full) != len(full):
+        raise ShapeError(f"{output.name} was laid out for another number of axes than {len(full)}")
+    if output.spans is not None:
+        kept = zip(shape[len(shape) - len(output.spans) :], output.spans, strict=True)
+        return Allocation([size if spanned else 1 for size, spanned in kept], dtype)
+    if output.extent == "one":
+        return Allocation((), dtype)
+    if output.extent == "block":  # as torch's scaled GEMM takes them
+        return Allocation((*leading, width // QUANT_BLOCK), dtype, order=[len(leading), *range(len(leading))])
+    alike = output.like is not None and output.extent == formula.operands[output.like].step == "element"
+    return Allocation(shape, dtype, output.like if alike and not output.order else None, output.order)
+
+
+class Evaluation(Operation):
+    def __init__(self, request: Request, checks_overlap: bool) -> None:
+        self.request, self.formula, self.checks_overlap = request, from_text(request.formula), checks_overlap
+        self.input_names = [each.name for each in self.formula.operands]
+        self.output_names = [output.name for output in self.formula.outputs]
+        self.has_blocks = any(each.step == "block_peak" for each in self.formula.nodes) or any(
+            output.extent == "block" for output in self.formula.outputs
+        )
+        if len(request.numbers) != len(self.formula.numbers):
+            raise ValueError(f"numbers has {len(request.numbers)} values, and the formula {len(self.formula.numbers)}")
+
+    def may_overwrite(self, index: int) -> bool:
+        return index < len(self.formula.operands) and self.formula.operands[index].step == "element"
+
+    def check_dtypes(self, tensors: Sequence[Tensor]) -> None:
+        ports = [*self.formula.operands, *self.formula.outputs]
+        for port, tensor in zip(ports, tensors, strict=False):
+            check_choice(f"{port.name}'s dtype", tensor.dtype, [getattr(torch, str(port.dtype))])
+        for port in (*ports, *self.formula.nodes):
+            if port.dtype == "float64":
+                check_choice(f"{port.name or 'a step'}'s dtype", torch.float64, float_dtypes(tensors[0]))
+
+    def allocations(self, shapes: Sequence[Shape], dtype: torch.dtype) -> list[Allocation]:
+        full = element_shape(self.formula, shapes)
+        if self.has_blocks and full[-1] % QUANT_BLOCK:
+            raise ShapeError(f"scale='block' needs a width that is a multiple of {QUANT_BLOCK}, not {full[-1]}")
+        allocations = [allocation_for(output, self.formula, full) for output in self.formula.outputs]
+        for name, shape, wanted in zip(self.output_names, shapes[len(self.input_names) :], allocations, strict=False):
+            if not same_shape(shape, wanted.shape):
+                raise ShapeError(f"{name} has shape {tuple(shape)}, but the result has shape {tuple(wanted.shape)}")
+        return allocations
+
+    def compute_in_torch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        full = element_shape(self.formula, [tensor.shape for tensor in inputs])
+        cpu.evaluate(self.formula, inputs, self.request.numbers, full, outputs)
+
+    def schedule(self, tensors: Sequence[Strided], device: Device) -> Schedule:
+        formula, dependent = self.formula.anonymous, self.request.dependent_launch
+        values = {each.name: value for each, value in zip(formula.numbers, self.request.numbers, strict=True)}
+        full = element_shape(formula, [tensor.shape for tensor in tensors])
+        planner = backward_schedule if formula.is_gradient else forward_schedule
+        schedule = planner(formula, tensors, full, values | {"signals_early": int(dependent != 0)}, device)
+        return schedule if dependent == WHERE_IT_PAYS else replace(schedule, dependent_launch=bool(dependent))
+
+
+@lru_cache(maxsize=4096)
+def evaluation(
+    dependent_launch: int, formula: str, numbers: tuple[float, ...], checks_overlap: bool = True
+) -> Evaluation:
+    """One object for each request, since plans are found by it."""
+    return Evaluation(Request(dependent_launch, formula, tuple(map(float, numbers))), checks_overlap)

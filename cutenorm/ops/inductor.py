@@ -1,0 +1,119 @@
+"""Makes Inductor's generated code call our kernels with no dispatcher, on buffers that it has planned itself.
+
+All of this rests on private parts of Inductor. Where one is missing, its graphs call the registered ops.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from ..runtime.cubin import package_hash
+from ..torch_private import inductor
+from .library import ops, with_destinations
+
+PARTS = {
+    "ir": ("ExternKernel", "InputsKernel", "MutationOutput", "FixedLayout", "NoneLayout", "TensorBox"),
+    "lowering": ("register_lowering", "fallback_handler", "add_layout_constraint", "constrain_to_fake_tensors"),
+    "utils": ("convert_shape_to_inductor",),
+    "virtualized": ("V",),
+}
+
+
+def add_source_to_cache_keys() -> None:
+    """torch's caches see a graph's ops but not the Python behind them, which an upgrade of cutenorm may change."""
+    config = inductor("config:")
+    hashes = getattr(config, "unsafe_marked_cacheable_functions", None)
+    if hashes is not None and "cutenorm" not in hashes:  # each thread has its own
+        config.unsafe_marked_cacheable_functions = hashes | {"cutenorm": package_hash()}
+
+
+@cache
+def register_lowerings() -> None:
+    found = {name: inductor(f"{module}:{name}") for module, names in PARTS.items() for name in names}
+    if all(part is not None for part in found.values()):
+        define_lowerings(SimpleNamespace(**found))
+
+
+def define_lowerings(parts: Any) -> None:
+    class Result(parts.InputsKernel):
+        """A buffer that Inductor allocates, or reuses, just before the call."""
+
+        def __init__(self, call: Any, example: Any) -> None:
+            shape, strides = map(parts.convert_shape_to_inductor, (example.shape, example.stride()))
+            super().__init__(
+                name=None, layout=parts.FixedLayout(example.device, example.dtype, shape, strides), inputs=[]
+            )
+            self.call, self.name = call, parts.V.graph.register_buffer(self)
+
+        def get_defining_op(self) -> Any:
+            return self.call
+
+        def get_operation_name(self) -> str:
+            return self.call.get_operation_name()
+
+        def should_allocate(self) -> bool:
+            return True
+
+    class KernelCall(parts.ExternKernel):
+        def __init__(self, maker: str, tensors: Sequence[Any], examples: Sequence[Any], written: int = 0) -> None:
+            """`maker` is an expression for the function. It is called with `tensors`, then a buffer for each example."""
+            inputs = self.unwrap_storage([self.realize_input(tensor) for tensor in tensors])
+            nothing = parts.NoneLayout(device=inputs[0].get_device())
+            super().__init__(None, nothing, inputs)
+            self.maker, self.name = maker, parts.V.graph.register_buffer(self)
+            parts.V.graph.register_operation(self)
+            self.results = [Result(self, example) for example in examples]
+            self.mutation_outputs = [
+                parts.MutationOutput(nothing, each, self) for each in inputs[len(inputs) - written :]
+            ]
+
+        def get_outputs(self) -> list[Any]:
+            return [self, *self.results, *self.mutation_outputs]
+
+        def should_allocate(self) -> bool:
+            return False
+
+        def codegen(self, wrapper: Any) -> None:
+            # The wrapper is cached on disk, so it defines all that it calls.
+            name = f"cutenorm_{hashlib.sha256(self.maker.encode()).hexdigest()[:12]}"
+            wrapper.add_import_once("import cutenorm.ops.wrapper_calls as cutenorm_calls")
+            wrapper.add_import_once(f"{name} = cutenorm_calls.{self.maker}")
+            unused = [each for each in self.results if each.get_name() in parts.V.graph.removed_buffers]
+            for result in unused:  # Inductor plans no buffer that nothing reads, but the kernel writes it
+                wrapper.writeline(wrapper.make_buffer_allocation(result))
+            wrapper.writeline(
+                f"{name}(({''.join(f'{each.codegen_reference()}, ' for each in (*self.inputs, *self.results))}))"
+            )
+            for result in unused:
+                wrapper.writeline(f"del {result.get_name()}")
+
+    def lowering(op: Any) -> Callable[[Callable[..., Any]], None]:
+        def register(lower: Callable[..., Any]) -> None:
+            def lower_for_python(*arguments: Any, **keywords: Any) -> Any:
+                graph = parts.V.graph
+                if graph.cpp_wrapper or getattr(graph, "fx_wrapper", False):
+                    return parts.fallback_handler(op, add_to_fallback_set=False)(*arguments, **keywords)
+                return lower(graph.current_node.meta.get("val"), *arguments, **keywords)
+
+            parts.register_lowering(op, type_promotion_kind=None)(lower_for_python)
+            parts.add_layout_constraint(op, parts.constrain_to_fake_tensors)
+
+        return register
+
+    @lowering(ops._evaluate.default)
+    def evaluate(examples: Any, operands: Any, dependent_launch: int, formula: str, numbers: Any) -> list[Any]:
+        call = KernelCall(f"formula({dependent_launch}, {formula!r}, {tuple(numbers)!r}, False)", operands, examples)
+        return [parts.TensorBox.create(result) for result in call.results]
+
+    @lowering(ops._evaluate_into.default)
+    def evaluate_into(
+        _: Any, inputs: Any, destinations: Any, sources: Any, dependent_launch: int, formula: str, numbers: Any
+    ) -> None:
+        maker = f"formula({dependent_launch}, {formula!r}, {tuple(numbers)!r}, True)"
+        KernelCall(maker, with_destinations(inputs, destinations, sources), [], written=len(destinations))
+
+    @lowering(ops._transpose_forward.default)
+    def transpose(example: Any, x: Any) -> Any:
+        return parts.TensorBox.create(KernelCall("transpose()", [x], [example]).results[0])

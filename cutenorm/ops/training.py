@@ -1,0 +1,55 @@
+"""What autograd needs of a formula: the forward that also makes the statistics, what to save, and the backward passes."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..formula.definition import Formula
+from ..formula.gradient import Wanted, derive
+from ..formula.text import to_text
+from ..runtime.plan import picker
+from .evaluation import WHERE_IT_PAYS, Evaluation, evaluation
+
+
+class Backward(NamedTuple):
+    operation: Evaluation | None
+    pick_operands: Callable[[Any], Sequence[Tensor]]  # from the saved tensors and the incoming gradients
+    # From those, then the operation's outputs, then None: nothing for the first argument, and each operand's gradient.
+    pick_gradients: Callable[[Any], Sequence[Tensor | None]]
+
+
+class Training:
+    def __init__(self, operation: Evaluation, wanted: Wanted) -> None:
+        self.derivation, self.request = derive(operation.formula, wanted), operation.request
+        self.forward = self.operation_for(self.derivation.forward, self.request.dependent_launch)
+        self.pick_saved = picker(self.derivation.saved)
+        self.outputs = len(operation.formula.outputs)  # the others are statistics
+        self.constants = [index for index, flag in enumerate(self.derivation.differentiable) if not flag]
+        self.passes: dict[Hashable, Backward] = {}
+
+    def operation_for(self, formula: Formula, dependent_launch: int = WHERE_IT_PAYS) -> Evaluation:
+        return evaluation(dependent_launch, to_text(formula), self.request.numbers)
+
+    def backward(self, incoming: Sequence[Tensor | None], needed: Sequence[bool], recompute: bool) -> Backward:
+        derived = self.derivation.backward([each is not None for each in incoming], needed, recompute)
+        results = [-1 if index is None else index for index in (None, *derived.results)]
+        return Backward(
+            derived.formula and self.operation_for(derived.formula), picker(derived.operands), picker(results)
+        )
+
+
+training_for = lru_cache(maxsize=1024)(Training)
+
+
+def training_of(operation: Evaluation, tensors: Sequence[Tensor], every_operand: bool = False) -> Training:
+    wanted = [
+        None
+        if not (every_operand or tensor.requires_grad)
+        else ()
+        if each.step == "element"
+        else tuple([bool(size != 1) for size in tensor.shape])
+        for each, tensor in zip(operation.formula.operands, tensors, strict=True)
+    ]
+    return training_for(operation, tuple(wanted))

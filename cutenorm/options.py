@@ -1,0 +1,146 @@
+"""From the options of the named functions, drop-ins and released ops to their formula. docs/numerics.md writes it out."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from .dtypes import QUANT_MAX, dtype_name
+from .formula import steps
+from .formula.definition import Formula, Output
+from .formula.graph import Node, number, operand
+from .formula.steps import STEPS, rounded
+from .formula.text import to_text
+from .ops.checks import QUANTISED, check_choice, check_number, check_tensors, float_dtypes
+from .ops.evaluation import WHERE_IT_PAYS, Request
+from .torch_private import constant_under_dynamo
+
+# A call's tensors, in this order. The last four are destinations, and may be left off.
+BROADCASTS = {
+    "x": "element",
+    "residual": "element",
+    "weight": "column",
+    "bias": "column",
+    "gate": "element",
+    "scale": "row",
+}
+TENSORS = (*BROADCASTS, "out", "residual", "block_scale", "normed_out")
+SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+
+
+class Options(NamedTuple):
+    center: bool
+    eps: float
+    weight_offset: float = 0.0
+    round_to: torch.dtype | None = None
+    out_dtype: torch.dtype | None = None
+    residual_dtype: torch.dtype | None = None
+    gate_activation: str = "silu"
+    gate_first: bool = False
+    order: tuple[int, ...] | None = None  # y's axes as they lie in memory, outermost first; None follows x
+    statistics: bool = False  # whether the mean (where there is one) and rstd are outputs
+    scaling: str | None = None  # where out_dtype is an 8-bit one: "number", "tensor", "token" or "block"
+    scale_number: float = 1.0  # the static scale, or the smallest peak from which a dynamic one is made
+    round_sum: bool = True
+    dependent_launch: bool | None = None  # None leaves it to the plan
+    least_eps: float = 0.0  # torch's functions take any
+    names: tuple[str, ...] = TENSORS  # what the caller calls its tensors
+
+
+def norm_formula(options: Options, dtypes: Sequence[str | None]) -> Formula:
+    """The outputs are y or its codes, then those that there are of: the sum, mean, rstd, the scales, y beside codes."""
+    names = dict(zip((*BROADCASTS, "out", "sum", "scales", "normed"), options.names, strict=True))
+    given = dict(zip(names, dtypes, strict=False))
+    tensors = {key: operand(names[key], kind, dtype) for key, kind in BROADCASTS.items() if (dtype := given[key])}
+    eps, offset, scale_number = numbers = number("eps"), number("weight_offset"), number("scale number")
+    working = "float64" if "float64" in dtypes else "float32"
+
+    def round_to(value: Node, dtype: object) -> Node:
+        return value if dtype is None or dtype_name(dtype) == working else rounded(value, dtype_name(dtype))
+
+    u, others = tensors["x"], []
+    if "residual" in tensors:
+        promoted = torch.promote_types(*(getattr(torch, str(given[key])) for key in ("x", "residual")))
+        sum_dtype = given.get("sum") or dtype_name(options.residual_dtype or promoted)
+        u = round_to(u + tensors["residual"], sum_dtype if options.round_sum else None)
+        others.append(Output(names["sum"], u, sum_dtype, like=0))
+    factor = STEPS[options.gate_activation](tensors["gate"]) if "gate" in tensors else None
+    u = u * factor if factor and options.gate_first else u
+
+    y = round_to((steps.layer if options.center else steps.rms)(u, eps), options.round_to)
+    if "weight" in tensors:
+        weight = tensors["weight"] + offset if options.weight_offset else tensors["weight"]
+        y = steps.fma(y, weight, tensors["bias"]) if "bias" in tensors else y * weight
+    elif "bias" in tensors:
+        y = y + tensors["bias"]
+    y = y * factor if factor and not options.gate_first else y
+
+    if options.statistics:
+        rstd = (steps.layer_rstd if options.center else steps.rms_rstd)(u, eps)
+        named = {"mean": steps.centre(u), "rstd": rstd} if options.center else {"rstd": rstd}
+        others += [Output(name, steps.detach(value), working, "row") for name, value in named.items()]
+    out_dtype = given.get("out") or dtype_name(options.out_dtype or given["x"])
+    if options.scaling:
+        y = normed = round_to(y, given.get("normed"))  # where both are stored, the codes stand for the y that is seen
+        scale = tensors.get("scale", scale_number)
+        if options.scaling in ("token", "block"):
+            peak = (steps.peak if options.scaling == "token" else steps.block_peak)(y)
+            scale = steps.at_least(peak, scale_number) * (1 / QUANT_MAX[out_dtype])
+        if options.scaling != "tensor" and (given.get("scales") or not given.get("out")):
+            extent = {"number": "one", "token": "row", "block": "block"}[options.scaling]
+            others.append(Output(names["scales"], scale, "float32", extent))
+        if normed_dtype := given.get("normed"):
+            others.append(Output(names["normed"], normed, normed_dtype))
+        y = steps.quantise(y, scale)
+    first = Output(names["out"], y, out_dtype, like=0, order=options.order)
+    return Formula(tuple(tensors.values()), numbers, (first, *others))
+
+
+@lru_cache(maxsize=4096)
+def checked_text(
+    fields: tuple[Any, ...], dtypes: tuple[torch.dtype | None, ...], floats: tuple[torch.dtype, ...]
+) -> str:
+    options = Options(*fields)
+    for name, dtype in zip(options.names[: len(BROADCASTS) - 1], dtypes, strict=False):
+        if dtype:
+            check_choice(f"{name}'s dtype", dtype, floats)
+    if options.weight_offset and not dtypes[TENSORS.index("weight")]:
+        raise ValueError("weight_offset is added to the weight, but weight is None")
+    out, _, block_scale, normed_out = (*dtypes[len(BROADCASTS) :], None, None, None, None)[:4]
+    if out:
+        check_choice(f"{options.names[len(BROADCASTS)]}'s dtype", out, QUANTISED if options.scaling else floats)
+    elif options.scaling:
+        check_choice("dtype", options.out_dtype, QUANTISED)
+    else:
+        check_choice("out_dtype", options.out_dtype, (None, *floats))
+    check_choice("round_to", options.round_to, (None, *floats))
+    check_choice("residual_dtype", options.residual_dtype, (None, *floats))
+    check_choice("gate_activation", options.gate_activation, ("silu", "sigmoid"))
+    check_choice("block_scale's dtype", block_scale or torch.float32, [torch.float32])
+    check_choice("normed_out's dtype", normed_out or torch.float32, floats)
+    return to_text(norm_formula(options, [dtype and dtype_name(dtype) for dtype in dtypes]))
+
+
+@constant_under_dynamo
+def formula_text(fields: tuple[Any, ...], dtypes: tuple[Any, ...], floats: tuple[torch.dtype, ...]) -> str:
+    try:
+        return checked_text(fields, dtypes, floats)
+    except TypeError:  # perhaps an option that cannot be hashed, which the checks then name
+        return checked_text.__wrapped__(fields, dtypes, floats)
+
+
+def describe_norm(options: Options, given: Sequence[Any]) -> Request:
+    check_tensors(options.names, given)
+    check_number("eps", options.eps, options.least_eps)
+    check_number("weight_offset", options.weight_offset)
+    if options.scaling:
+        check_number("scale", options.scale_number, SMALLEST_NORMAL)
+    # The numbers are passed at launch, so the text does not depend on them.
+    offset = 1.0 if options.weight_offset != 0 else 0.0
+    fields = tuple(
+        options._replace(center=bool(options.center), eps=0.0, weight_offset=offset, scale_number=0.0, least_eps=0.0)
+    )
+    text = formula_text(fields, tuple([None if each is None else each.dtype for each in given]), float_dtypes(given[0]))
+    dependent = WHERE_IT_PAYS if options.dependent_launch is None else int(options.dependent_launch)
+    return Request(dependent, text, (options.eps, options.weight_offset, options.scale_number))

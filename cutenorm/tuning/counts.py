@@ -1,0 +1,42 @@
+"""What the tiling rules count in a formula. They know none of its options by name."""
+
+from ..formula.steps import STEPS
+from ..spec import NormSpec, Role
+
+
+def row_bytes(spec: NormSpec, written: bool = False) -> int:
+    """What one row reads, or writes, beside its parameters and statistics."""
+    return spec.width * max(1, sum(each.itemsize for each in spec.having(Role.STREAM, written)))
+
+
+def streams(spec: NormSpec, written: bool = False) -> int:
+    return len(spec.having(Role.STREAM, written))
+
+
+def takes_moments(spec: NormSpec) -> bool:
+    """A Welford step takes about twice the instructions of a sum of squares."""
+    return any(STEPS[first.step].merge == "moments" for first, *_ in spec.exchanges)
+
+
+def column_sums(spec: NormSpec) -> int:
+    """Sums along a row. The terms of each stay in registers until its result is known."""
+    return sum(map(len, spec.exchanges))
+
+
+def accumulators(spec: NormSpec) -> int:
+    """Sums over rows. Each takes a register for every column that a thread holds."""
+    return sum(output.spans is not None and output.extent == "element" for output in spec.formula.outputs)
+
+
+def writes_bytes(spec: NormSpec) -> bool:
+    return any(each.itemsize == 1 for each in spec.having(Role.STREAM, written=True))
+
+
+def updates_a_stream(spec: NormSpec) -> bool:
+    """It reads two streams and writes two, as a residual add does."""
+    return streams(spec) > 1 and streams(spec, written=True) > 1
+
+
+def is_crowded(spec: NormSpec) -> bool:
+    """Whether a backward keeps more than LayerNorm's four values for each column: two terms and two sums over rows."""
+    return spec.costly_steps > 0 or accumulators(spec) > 2 or len(spec.exchanges) > 1

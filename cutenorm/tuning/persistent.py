@@ -1,0 +1,67 @@
+"""Tilings of the backward kernel, best first: one persistent block on each SM, with about 64 KB in its ring."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..spec import NormSpec, Target
+from ..tiling import WARP, Tiling, ceil_div, vector_size_of
+from .counts import column_sums, is_crowded, row_bytes
+from .row_split import best_split, cluster_split, row_split, whole_warps
+
+KIB = 1024
+
+
+def is_heavy(spec: NormSpec) -> bool:
+    """In registers, and in instructions for each byte."""
+    return column_sums(spec) > 1 or is_crowded(spec)
+
+
+def most_threads(spec: NormSpec, vectors: int) -> int:
+    """In a block, before its kernel spills, which took 1.2 to 2.0.
+
+    Rows of odd width need many warps to hide their instructions: 4097 took 1.79 with 192 threads, and 1.33 with 384.
+    """
+    if spec.width % vector_size_of(spec.row_dtype) and vectors <= 3 and not is_crowded(spec):
+        return 640 if vectors < 3 else 384 if is_heavy(spec) else 512
+    return 256 if vectors > 2 else 384 if is_heavy(spec) else 512
+
+
+def odd_width_split(spec: NormSpec, target: Target, size: int) -> Tiling | None:
+    """The one of which most fit in a block. A warp's edges cost as much as a vector, so three win a tie."""
+    fewest = cluster_split(spec.width, size, target, [(most_threads(spec, 3), 3)])
+    if fewest.column_tiles > 1:
+        return None
+    splits = [fewest, row_split(spec.width, size, 2, fewest.cluster)]
+    return max(splits, key=lambda each: most_threads(spec, each.vectors) // each.threads_per_row)
+
+
+def backward_split(spec: NormSpec, target: Target) -> Tiling:
+    width, size = spec.width, vector_size_of(spec.row_dtype)
+    if width % size and width > 64 * size and (odd := odd_width_split(spec, target, size)):
+        return odd
+    if is_crowded(spec):  # it spills with four vectors
+        wide = cluster_split(width, size, target, [(512, 2), (512, 4)])
+        return wide if width > 1024 * size else best_split(spec, range(1, 4), idle_cost=1.0)
+    if width <= 768 * size:
+        return best_split(spec, range(1, 4), idle_cost=1.0)
+    wide = cluster_split(width, size, target, [(256, 4), (512, 4)])
+    paired = replace(row_split(width, size, 3, wide.cluster), rows_per_thread=2)
+    # Two rows share each exchange within a large cluster: LayerNorm at width 18432, 1.20 -> 1.06.
+    return paired if wide.cluster > 2 and paired.threads_per_row <= 256 else wide
+
+
+def backward_tilings(spec: NormSpec, target: Target) -> Iterator[Tiling]:
+    tiling = backward_split(spec, target)
+    if tiling.column_tiles == 1:
+        bytes_per_row = row_bytes(spec) * tiling.rows_per_thread // tiling.cluster
+        # Larger tiles only lengthen the first and last steps: 32 KB took 1.015 at width 3840, and 16 KB 0.997.
+        most_bytes = 32 * KIB if tiling.threads_per_row < WARP and not is_heavy(spec) else 26 * KIB
+        most_bytes = 56 * KIB if spec.width % tiling.vector_size else most_bytes
+        most_rows = min(most_bytes // bytes_per_row, most_threads(spec, tiling.vectors) // tiling.threads_per_row)
+        block_rows = whole_warps(tiling, most_rows if tiling.cluster == 1 else 1)
+        early = tiling.vectors < 4 or tiling.threads_per_row <= 256
+        tiling = replace(tiling, block_rows=block_rows, blocks_per_sm=1, early_parameters=early, prefetched_tiles=1)
+        # At width 5120, two stages (40 KB) took 1.14, three 1.03 and four 1.02.
+        for stages in range(max(3, min(6, ceil_div(64 * KIB, block_rows * bytes_per_row))), 1, -1):
+            yield replace(tiling, stages=stages)
+    yield tiling

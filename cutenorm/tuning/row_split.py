@@ -1,0 +1,62 @@
+"""How many threads share a row, and how many of its vectors each one holds."""
+
+from dataclasses import replace
+
+from ..dtypes import QUANT_BLOCK
+from ..spec import NormSpec, Target
+from ..tiling import WARP, Tiling, ceil_div, power_of_two, vector_size_of
+from .counts import is_crowded
+
+LARGEST_CLUSTER = 8
+
+
+def row_split(width: int, size: int, vectors: int, cluster: int = 1, lanes: int = WARP) -> Tiling:
+    """The fewest threads, in multiples of `lanes`, that hold the row with at most `vectors` vectors a thread."""
+    needed = ceil_div(width, size * cluster)
+    threads = ceil_div(needed, vectors)
+    threads = power_of_two(threads) if threads <= lanes else ceil_div(threads, lanes) * lanes
+    return Tiling(size, threads, ceil_div(needed, threads), cluster)
+
+
+def cluster_split(width: int, size: int, target: Target, shapes: list[tuple[int, int]]) -> Tiling:
+    """The first of these (threads, vectors) that holds the row in a cluster. If none does, the row is streamed."""
+    most = LARGEST_CLUSTER if target.clusters else 1
+    for threads, vectors in shapes:
+        cluster = power_of_two(ceil_div(width, threads * vectors * size))
+        if cluster <= most:
+            return row_split(width, size, vectors, cluster)
+    streamed = Tiling(size, 512, 2, most)
+    return replace(streamed, column_tiles=ceil_div(width, streamed.tile_columns))
+
+
+def best_split(spec: NormSpec, vector_counts: range, idle_cost: float) -> Tiling:
+    """Weighs idle lanes against short runs of memory and against registers.
+
+    Idle lanes cost LayerNorm, which is near the issue limit: 1.10 with 64 threads at width 1152, and 1.01 with 48.
+    Runs of 64 bytes cost either norm: 1.12 with 4 lanes at width 64, and 0.99 with 8.
+    """
+    width, size = spec.width, vector_size_of(spec.row_dtype)
+
+    def cost(tiling: Tiling) -> float:
+        short_runs = 0 if tiling.lanes == WARP else 0.03 if tiling.lanes >= 8 else 0.12
+        registers = 0.05 if tiling.vectors == 1 else 0.01 * tiling.vectors  # one vector needs two rows at a time
+        return idle_cost * tiling.tile_columns / width + short_runs + registers
+
+    def possible(tiling: Tiling) -> bool:
+        threads = tiling.threads_per_row * whole_warps(tiling, 1)
+        if tiling.vectors == 1 and width > 128:
+            return False  # the reduction outweighs so little work: 1.47 against 1.13 for LayerNorm at width 3200
+        if spec.kernel == "backward":  # at width 5120, 320 threads took 1.01 (1.48 at 819 rows), and 224 1.00 (1.27)
+            return threads <= (512 if tiling.vectors < 3 and is_crowded(spec) else 256)
+        # A quantised block of 128 elements must lie within one warp.
+        return threads <= 512 and (width % QUANT_BLOCK > 0 or tiling.lanes * size >= QUANT_BLOCK)
+
+    lane_counts = [WARP] if width % size else [WARP, WARP // 2]
+    splits = [row_split(width, size, vectors, lanes=lanes) for vectors in vector_counts for lanes in lane_counts]
+    return min(filter(possible, splits), key=cost)
+
+
+def whole_warps(tiling: Tiling, block_rows: int) -> int:
+    """At most that many rows, but enough to fill a warp; past 16, a multiple of 16, as the backward adds them up."""
+    multiple = max(WARP // tiling.lanes, 16 if block_rows > 16 else 1)
+    return max(multiple, block_rows // multiple * multiple)

@@ -1,0 +1,31 @@
+"""Tilings for operands that go through a column-major tile, best first."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..spec import NormSpec
+from ..tiling import WARP, Tiling, power_of_two
+from .counts import row_bytes, streams
+
+TILE_BYTES = 48 * 1024  # twice that took 1.26 at width 768, against 1.15
+LOOKAHEAD_BYTES = {"forward": 8 * 2**20, "backward": 9 * 2**19}  # the backward at width 96: 1.66 -> 1.41
+
+
+def column_major_tilings(spec: NormSpec, plain: Tiling) -> Iterator[Tiling]:
+    """A tile of 64 rows makes whole cache lines. Wider rows get 32, or as many as fit."""
+    if plain.cluster > 1 or plain.column_tiles > 1:
+        return
+    forward, narrow = spec.kernel == "forward", spec.width < 256
+    block_rows = max(WARP // plain.lanes, power_of_two((128 if narrow else 256) // plain.threads_per_row + 1) // 2)
+    tiling = Tiling(
+        plain.vector_size, plain.threads_per_row, plain.vectors, block_rows=block_rows, early_parameters=True
+    )
+    if forward and not narrow:
+        # Few warps fit beside such a tile, so each needs more in flight. With the lookahead, 1.40 -> 1.15 at width 768.
+        paired = plain.vectors < 4 and streams(spec) == 1
+        blocks = max(1, 512 // tiling.threads)
+        tiling = replace(tiling, rows_per_thread=1 + paired, patches=3, blocks_per_sm=blocks, early_parameters=False)
+    for rows in (64, 32, 16, 8) if 64 * row_bytes(spec) <= TILE_BYTES else (32, 16, 8):
+        tiled = replace(tiling, passes=max(1, rows // (block_rows * tiling.rows_per_thread)))
+        ahead = 0 if spec.segment_axes else LOOKAHEAD_BYTES[spec.kernel] // (row_bytes(spec) * tiled.tile_rows)
+        yield replace(tiled, prefetched_tiles=ahead * forward, lookahead=ahead)

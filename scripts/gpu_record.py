@@ -1,0 +1,86 @@
+"""CI has no GPU, so a record stands in for it: `run` writes tests/gpu-record.json, and `status` says if it is fresh."""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from datetime import date
+from pathlib import Path
+from xml.etree import ElementTree
+
+import torch
+
+from cutenorm.runtime.cubin import package_hash
+from perf.results import installed_versions, require_gpu
+
+ROOT = Path(__file__).parent.parent
+RECORD = ROOT / "tests/gpu-record.json"
+
+
+def run_tests(workers: int) -> dict[str, int]:
+    """Those that need a GPU. The two that need most of its memory run by themselves."""
+    counts = dict.fromkeys(("passed", "skipped"), 0)
+    for marks, processes in (("gpu and not huge", workers), ("huge", 0)):
+        with tempfile.NamedTemporaryFile(suffix=".xml") as report:
+            command = [sys.executable, "-m", "pytest", "-q", "-m", marks, f"-n{processes}", f"--junitxml={report.name}"]
+            if subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode:
+                raise SystemExit("A test failed, so no record is written.")
+            suite = ElementTree.parse(report.name).getroot()[0].attrib
+        counts["passed"] += int(suite["tests"]) - int(suite["skipped"])
+        counts["skipped"] += int(suite["skipped"])
+    return counts
+
+
+def run_sanitizers() -> dict[str, int]:
+    result = subprocess.run([ROOT / "scripts/sanitize.sh"], text=True, stdout=subprocess.PIPE)
+    print(result.stdout)
+    if result.returncode:
+        raise SystemExit("A sanitizer reported, so no record is written.")
+    kernels, tools = re.findall(r"^(\d+) kernels", result.stdout, re.M), re.findall(r"^\w+check:", result.stdout, re.M)
+    return {"kernels": int(kernels[0]), "clean tools": len(tools)}
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require_gpu()
+    record = {
+        "source": package_hash(),
+        "date": str(date.today()),
+        "card": torch.cuda.get_device_name(),
+        "versions": installed_versions(["torch", "nvidia-cutlass-dsl", "cuda-bindings"]),
+        "tests": run_tests(arguments.workers),
+        "sanitizers": run_sanitizers(),
+    }
+    arguments.output.write_text(json.dumps(record, indent=1) + "\n")
+    print(f"Wrote {arguments.output}")
+
+
+def status(arguments: argparse.Namespace) -> None:
+    record = json.loads(RECORD.read_bytes()) if RECORD.exists() else None
+    if record and record["source"] == package_hash():
+        print(
+            f"The GPU record is fresh: {record['tests']['passed']} tests passed on an {record['card']} on {record['date']}."
+        )
+        return
+    print("The GPU record is STALE: this source has not run on a GPU. Run `python -m scripts.gpu_record run` on one.")
+    raise SystemExit(int(arguments.require_fresh))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    record = commands.add_parser("run", help="run the GPU tests and the sanitizers")
+    record.add_argument("--workers", type=int, default=min(12, os.cpu_count() or 1))
+    record.add_argument("--output", type=Path, default=RECORD)
+    record.set_defaults(command=run)
+    show = commands.add_parser("status", help="say whether the record is of this source")
+    show.add_argument("--require-fresh", action="store_true", help="fail if it is not")
+    show.set_defaults(command=status)
+    arguments = parser.parse_args()
+    arguments.command(arguments)
+
+
+if __name__ == "__main__":
+    main()
