@@ -19,7 +19,7 @@ Scale = str | float | Tensor
 SMALLEST_PEAK = 1e-30
 
 
-def norm_along(dim: int, tensors: tuple[Any, ...], options: Options) -> Sequence[Tensor]:
+def norm_along(dim: int, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Sequence[Tensor]:
     """Any other axis is moved to the end, and back. These are views: the kernels follow the strides."""
     if type(dim) is int and dim == -1:
         return call(describe_norm, options, tensors)
@@ -48,7 +48,7 @@ def rmsnorm(
 
     `round_to` rounds n before the weight meets it. `gate` multiplies y (x, with `gate_first`) by its SiLU or sigmoid.
     """
-    options = Options(False, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first)
+    options = (False, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first)
     return norm_along(dim, (x, None, weight, bias, gate, None), options)[0]
 
 
@@ -58,7 +58,7 @@ def layernorm(
     gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
 ) -> Tensor:  # fmt: skip
     """y = n * (weight + weight_offset) + bias, where n = (x - mean(x)) / sqrt(var(x) + eps) along `dim`."""
-    options = Options(True, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first)
+    options = (True, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first)
     return norm_along(dim, (x, None, weight, bias, gate, None), options)[0]
 
 
@@ -68,7 +68,7 @@ def add_rmsnorm(
     dim: int = -1, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """(rmsnorm(h), h), where h = x + residual, as it is stored in `residual_dtype`."""
-    options = Options(False, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first)
+    options = (False, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first)
     y, total = norm_along(dim, (x, required(residual), weight, bias, gate, None), options)
     return y, total
 
@@ -79,7 +79,7 @@ def add_layernorm(
     dim: int = -1, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """(layernorm(h), h), where h = x + residual, as it is stored in `residual_dtype`."""
-    options = Options(True, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first)
+    options = (True, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first)
     y, total = norm_along(dim, (x, required(residual), weight, bias, gate, None), options)
     return y, total
 

@@ -130,7 +130,9 @@ def formula_text(fields: tuple[Any, ...], dtypes: tuple[Any, ...], floats: tuple
         return checked_text.__wrapped__(fields, dtypes, floats)
 
 
-def describe_norm(options: Options, given: Sequence[Any]) -> Request:
+def describe_norm(leading_fields: tuple[Any, ...], given: Sequence[Any]) -> Request:
+    """It takes Options, or a plain tuple of their first fields, which is quicker to make and to hash."""
+    options = Options(*leading_fields)
     check_tensors(options.names, given)
     check_number("eps", options.eps, options.least_eps)
     check_number("weight_offset", options.weight_offset)

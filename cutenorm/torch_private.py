@@ -59,6 +59,13 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return lambda *others: described(*others) == wanted
 
 
+def any_rows_matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """The same for any strides, and any sizes of all axes but the last. Only the direct path uses it."""
+    sizes = [[*[None] * (each.dim() - 1), *each.shape[-1:]] for each in tensors]
+    strides = [[None] * each.dim() for each in tensors]
+    return TENSOR_GUARDS(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
 # Whether something records or transforms ops. With any of these missing, every call goes through the dispatcher.
 dispatch_keys = find("torch:_C._dispatch_keys")
 dispatch_modes = find("torch:_C._len_torch_dispatch_stack")
@@ -67,7 +74,7 @@ jit_tracing = find("torch:_C._is_tracing")
 transforms_active = find("torch:_C._are_functorch_transforms_active")
 KEYS_BELOW_AUTOGRAD = find("torch:_C._after_autograd_keyset")
 CAN_SKIP_DISPATCHER = all((TENSOR_GUARDS, dispatch_keys, dispatch_modes, function_mode, jit_tracing, transforms_active))
-transforms_active = transforms_active or (lambda: False)
+transforms_active, function_mode = transforms_active or (lambda: False), function_mode or (lambda: True)
 
 forward_ad: Any = torch.autograd.forward_ad
 if not hasattr(forward_ad, "_current_level"):

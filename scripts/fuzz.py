@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from cutenorm.accuracy import Expected, Reference, error_over_bound
 from cutenorm.dtypes import QUANT_MAX, dtype_name
-from cutenorm.runtime import plan
+from cutenorm.runtime import unrolled
 
 from .seeded_calls import SeededCall, draw, laid_out
 
@@ -28,7 +28,7 @@ REFERENCE_OPTIONS = ("eps", "weight_offset", "round_to", "residual_dtype", "gate
 @contextmanager
 def guarded_allocations() -> Iterator[None]:
     """The outputs and workspaces of each launch start as NaNs, and lie between bytes that must stay as they are."""
-    buffers, allocate = [], plan.empty_strided_cuda
+    buffers, allocate = [], unrolled.empty_strided_cuda
 
     def guarded(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         buffers.append(
@@ -37,7 +37,7 @@ def guarded_allocations() -> Iterator[None]:
         tensor = torch.empty(0, dtype=dtype, device=buffers[-1].device)
         return tensor.set_(buffers[-1].untyped_storage(), CANARY_BYTES // dtype.itemsize, shape, strides)
 
-    with mock.patch.object(plan, "empty_strided_cuda", guarded):
+    with mock.patch.object(unrolled, "empty_strided_cuda", guarded):
         yield
     for buffer in buffers:
         require((buffer[:CANARY_BYTES] == CANARY).all() and (buffer[-CANARY_BYTES:] == CANARY).all(), "a stray write")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cutenorm.ops import cpu
-from cutenorm.runtime import plan
+from cutenorm.runtime import unrolled
 from scripts import fuzz
 from scripts.seeded_calls import SeededCall, draw
 
@@ -36,4 +36,4 @@ def test_it_notices_a_wrong_value_and_a_stray_write(monkeypatch, message, fault)
 @pytest.mark.gpu
 def test_it_notices_a_write_past_an_output():
     with pytest.raises(AssertionError, match="a stray write"), fuzz.guarded_allocations():
-        plan.empty_strided_cuda((4,), (1,), torch.float32).as_strided((5,), (1,)).zero_()
+        unrolled.empty_strided_cuda((4,), (1,), torch.float32).as_strided((5,), (1,)).zero_()

@@ -17,7 +17,8 @@ NORMS = [
     lambda a: F.rms_norm(a, a.shape[-1:], eps=1e-3),
     lambda a: F.layer_norm(a, a.shape[-1:], eps=1e-3),
     lambda a: F.normalize(a, dim=-1),
-    lambda a: a * torch.rsqrt(a.square().mean(-1, keepdim=True) + 1e-3),
+    # On the CPU, torch's 16-bit rsqrt rounds once or twice, depending on an element's place in its tensor.
+    lambda a: a * (torch.rsqrt if a.is_cuda else lambda b: 1 / b.sqrt())(a.square().mean(-1, keepdim=True) + 1e-3),
     lambda a: (d := a - a.mean(-1, keepdim=True)) / (d.pow(2).mean(-1, keepdim=True) + 1e-3).sqrt(),
 ]
 

@@ -37,9 +37,9 @@ class Fusion:
         self.function, self.number = function, next(serial_numbers)
         self.surroundings: Any = None
         self.version = ""  # of the surroundings; unique among all fusions
-        # While every trace takes the call's tensors as they are and returns its outputs in order: their container.
-        self.container: str | None = None
+        # While every trace holds for any row count, takes the call's tensors as they are and returns its outputs in order.
         self.is_direct = True
+        self.container: str | None = None  # of those outputs
         self.program = lru_cache(MOST_TRACES)(self.trace)
         fusions[self.number] = self
 
@@ -129,7 +129,7 @@ def find_program(number: str, version: str, call: tuple[Any, ...], tensors: Sequ
             return program
 
 
-class NeedsViews(Exception):
+class Indirect(Exception):
     pass
 
 
@@ -138,8 +138,8 @@ def describe_direct(options: tuple[Any, ...], tensors: Sequence[Tensor]) -> Requ
     if fusion.container is None:
         fusion.container = program.container
     in_order = tuple(map(Source, range(len(tensors) + len(program.results))))
-    if program.operands + program.results != in_order or program.container != fusion.container:
-        raise NeedsViews
+    if program.operands + program.results != in_order or program.container != fusion.container or program.needs_sizes:
+        raise Indirect
     return Request(WHERE_IT_PAYS, program.formula, program.numbers)
 
 
@@ -148,7 +148,7 @@ def describe_given(options: tuple[str, tuple[float, ...]], tensors: Sequence[Ten
 
 
 def run_with_views(program: Any, tensors: list[Tensor]) -> Any:
-    formula, numbers, sources, results, container = program
+    formula, numbers, sources, results, container, _ = program
     operands = [take_views(tensors[index], views) for index, views in sources]
     tensors = [*tensors, *call(describe_given, (formula, numbers), operands)]
     return packed([None if each is None else take_views(tensors[each[0]], each[1]) for each in results], container)
@@ -211,7 +211,7 @@ def fuse(function: Function) -> Function:
         if not compiling and fusion.is_direct:
             try:
                 return packed(call(describe_direct, options, tensors), fusion.container)
-            except NeedsViews:
+            except Indirect:
                 fusion.is_direct = False
         return run_with_views(find_program(*options, tensors), tensors)
 

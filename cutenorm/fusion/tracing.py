@@ -41,6 +41,7 @@ class Program(NamedTuple):
     operands: tuple[Source, ...]
     results: tuple[Source | None, ...]  # counted through the call's tensors, then the formula's outputs
     container: str  # "tuple", "list", or "" for a lone tensor
+    needs_sizes: bool  # it holds only for the sizes that it was traced with
 
 
 class WatchedSize(tuple):
@@ -184,7 +185,8 @@ class Assembly:
             1 if group[0].step in ("centre", "deviations") else len(group) for group in exchanges(formula.expanded)
         )
         check_limit(reductions, MOST_REDUCTIONS, "reductions")
-        return Program(to_text(formula), tuple(recogniser.numbers.values()), tuple(sources), tuple(results), container)
+        numbers = tuple(recogniser.numbers.values())
+        return Program(to_text(formula), numbers, tuple(sources), tuple(results), container, not recogniser.stand_ins)
 
 
 def share_welford_steps(roots: Sequence[Node]) -> list[Node]:

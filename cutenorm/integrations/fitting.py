@@ -97,7 +97,7 @@ def fit_rounding(trial: Trial, recipe: Recipe) -> Recipe:
     if options.eps not in (0.0, *trial.observer.numbers):  # it may be the epsilon of x's dtype
         options = options._replace(eps=torch.finfo(trial.x.dtype).eps)
     bare = replace(recipe, weight=None, bias=None, options=options._replace(weight_offset=0.0, out_dtype=FP32))
-    n = rows(bare.apply(trial.module, trial.x, trial.gate if options.gate_first else None))
+    n = rows(bare.apply(own_tensors(trial.module), trial.x, trial.gate if options.gate_first else None))
 
     def holds(result: Tensor, values: Tensor, tolerance: float) -> bool:
         """The module may have its rows in a shape of its own."""
@@ -149,7 +149,7 @@ def fit(template: nn.Module, signature: Signature) -> Recipe:
             recipe = fit_rounding(trial, formula)
             if (
                 not trial.agrees(recipe, HALF_TOLERANCE)
-                or recipe.apply(trial.module, trial.x, trial.gate).stride() != trial.y.stride()
+                or recipe.apply(own_tensors(trial.module), trial.x, trial.gate).stride() != trial.y.stride()
             ):
                 raise Mismatch(f"it computes something else, or has other strides, with {signature}")
             return recipe

@@ -27,14 +27,18 @@ def patched_class(original: Any) -> type:
         profile = self._cutenorm_profile
         if profile is None:
             return original.forward(self, *arguments, **keywords)
-        given = dict(zip((profile.input_name, profile.gate_name), arguments, strict=False), **keywords)
-        x, gate = given.get(profile.input_name), given.get(profile.gate_name)
-        expected = 2 if profile.gate_name and profile.gate_name in given else 1
+        if len(arguments) == 1 and not keywords:
+            x, gate, expected = arguments[0], None, 1
+        else:
+            given = dict(zip((profile.input_name, profile.gate_name), arguments, strict=False), **keywords)
+            x, gate = given.get(profile.input_name), given.get(profile.gate_name)
+            expected = 2 if profile.gate_name and profile.gate_name in given else 1
         if not isinstance(x, Tensor) or len(arguments) + len(keywords) > expected:
             raise TypeError(f"{original.__name__} takes {profile.arguments}, and {profile.input_name} must be a tensor")
-        recipe = profile.recipe_for(self, x, gate)
+        tensors = {name: getattr(self, name) for name in profile.tensor_names}
+        recipe = profile.recipe_for(tensors, x, gate)
         if not isinstance(recipe, str):
-            return recipe.apply(self, x, gate)
+            return recipe.apply(tensors, x, gate)
         if x.is_cuda:
             raise RuntimeError(
                 f"cutenorm cannot stand in for {original.__name__} on this input: {recipe}. Use cutenorm.unpatch."

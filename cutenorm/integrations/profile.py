@@ -3,7 +3,7 @@
 import inspect
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple
@@ -120,12 +120,12 @@ class Profile:
                 self.recipes[signature] = str(mismatch)
         return self.recipes[signature]
 
-    def recipe_for(self, module: nn.Module, x: Tensor, gate: Tensor | None) -> Recipe | str:
+    def recipe_for(self, tensors: Mapping[str, Tensor], x: Tensor, gate: Tensor | None) -> Recipe | str:
         device = "cuda" if x.is_cuda else "cpu"
         gate_dtype, gate_order = (
             (None, None) if gate is None else (gate.dtype, memory_order(gate if gate.dim() == x.dim() else x))
         )
-        dtypes = tuple([getattr(module, name).dtype for name in self.tensor_names])
+        dtypes = tuple([tensor.dtype for tensor in tensors.values()])
         signature = (
             x.dtype,
             memory_order(x),
@@ -135,7 +135,7 @@ class Profile:
             device if torch.is_autocast_enabled(device) else None,
         )
         if not torch.compiler.is_dynamo_compiling():
-            return self.recipe(signature)
+            return self.recipes.get(signature) or self.recipe(signature)
         fields = recipe_as_constants(self.name, signature)
         return fields if isinstance(fields, str) else Recipe(Geometry(*fields[0]), Options(*fields[1]), *fields[2:])
 

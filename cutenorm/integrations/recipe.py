@@ -1,5 +1,6 @@
 """How one module's call, with given dtypes and strides, is done with cutenorm."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,13 +61,14 @@ class Recipe:
     fixed_shape: tuple[int, ...] | None = None  # of the normalised axes, where no parameter enforces it
     drops_rounding: bool = False
 
-    def apply(self, module: torch.nn.Module, x: Tensor, gate: Tensor | None) -> Tensor:
-        geometry = self.geometry
+    def apply(self, tensors: Mapping[Any, Tensor], x: Tensor, gate: Tensor | None) -> Tensor:
+        """`tensors` are the module's parameters and buffers, by name."""
+        geometry, weight, bias = self.geometry, tensors.get(self.weight), tensors.get(self.bias)
         if self.fixed_shape and x.movedim(geometry.axis, -1).shape[-geometry.span :] != self.fixed_shape:
             raise ValueError(f"x has shape {tuple(x.shape)}, but this module normalises over {self.fixed_shape}")
-        weight, bias = (
-            geometry.parameter(getattr(module, name)) if name else None for name in (self.weight, self.bias)
-        )
+        if gate is None and geometry.axis == -1 and geometry.span == geometry.groups == 1:
+            return call(describe_norm, self.options, (x, None, weight, bias, None, None))[0]
+        weight, bias = geometry.parameter(weight), geometry.parameter(bias)
         gate = gate if gate is None or gate.shape == x.shape else gate.expand_as(x)
         y = call(describe_norm, self.options, (geometry.rows(x), None, weight, bias, geometry.rows(gate), None))[0]
         return geometry.restored(y, x)

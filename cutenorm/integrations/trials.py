@@ -90,7 +90,7 @@ class Trial:
     def agrees(self, recipe: Recipe, tolerance: float) -> bool:
         with torch.no_grad():
             rows = recipe.geometry.rows
-            return close(rows(recipe.apply(self.module, self.x, self.gate)), rows(self.y), tolerance)
+            return close(rows(recipe.apply(own_tensors(self.module), self.x, self.gate)), rows(self.y), tolerance)
 
     def gradients_agree(self, recipe: Recipe) -> bool:
         arguments = [tensor.detach().requires_grad_() for tensor in (self.x, self.gate) if tensor is not None]
@@ -100,7 +100,7 @@ class Trial:
         )
         outputs = (
             self.module.forward(*arguments),
-            recipe.apply(self.module, arguments[0], arguments[1] if arguments[1:] else None),
+            recipe.apply(own_tensors(self.module), arguments[0], arguments[1] if arguments[1:] else None),
         )
         if not outputs[0].requires_grad:
             return False

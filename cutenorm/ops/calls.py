@@ -12,9 +12,10 @@ from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
 from ..formula.text import from_text
-from ..runtime.execution import bind, execute, state
+from ..runtime.execution import execute, plan_for, state
 from ..runtime.plan import picker
 from ..torch_private import (
+    any_rows_matcher,
     call_below_autograd,
     constant_under_dynamo,
     function_mode,
@@ -40,10 +41,10 @@ from .training import Training, training_of
 Describe = Callable[[Any, Sequence[Any]], Request]
 
 
-class Shortcut:
-    """All that a plain call found out, kept for the next one with the same options and kinds of tensor."""
+class Route:
+    """All that a plain call found out, kept for the next ones with the same options and kinds of tensor."""
 
-    __slots__ = ("matches", "operation", "pick", "run", "training", "writes")
+    MOST_SHAPES = 1024
 
     def __init__(
         self, operation: Evaluation, tensors: Sequence[Tensor], pick: Callable[[Any], Sequence[Tensor]]
@@ -55,40 +56,63 @@ class Shortcut:
             else:
                 self.training = training_of(operation, tensors)
                 operation = self.training.forward
-        self.operation, self.pick, self.matches = operation, pick, matcher(tensors)
-        self.run = bind(operation, tensors).run
+        self.operation, self.pick, self.matches = operation, pick, any_rows_matcher(tensors)
+        self.plan, self.first_sizes = plan_for(operation, tensors)
+        self.run, self.shapes = self.plan.run, set[torch.Size]()
 
-    def take(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def take(self, sizes: Any, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.training:
-            return apply_direct(self, *tensors)
-        outputs = self.run(tensors) or execute(self.operation, tensors)
+            return apply_direct((self, sizes), *tensors)
+        outputs = self.run(sizes, tensors) or execute(self.operation, tensors)
         if self.writes:
             torch.autograd.graph.increment_version(outputs)
         return outputs
 
+    def has_seen(self, shape: torch.Size) -> bool:
+        if shape in self.shapes:
+            return True
+        if len(self.shapes) >= self.MOST_SHAPES:
+            self.shapes.clear()
+        self.shapes.add(shape)
+        return False
+
 
 def call(describe: Describe, options: Hashable, given: Sequence[Any]) -> Sequence[Tensor]:
-    """The formula's outputs. Any destinations follow the operands in `given`."""
-    if is_dynamo_compiling():
+    """The formula's outputs. Any destinations follow the operands in `given`.
+
+    A repeated call finds a shortcut by its shape. One with another row count finds a route, whose plan works out the
+    new sizes; the second time, that makes a shortcut. So `describe` must give the same for all calls that a plan holds
+    for: it may depend on dtypes, ranks, the width, the order of strides, and on which sizes are 1.
+    """
+    if is_dynamo_compiling() or function_mode() or may_have_tangents():
         return through_dispatcher(describe(options, given), [each for each in given if each is not None])
     try:
-        key: Hashable = (describe, options, given[0].shape, is_grad_enabled(), *map(type, given))
-        shortcuts = state.bindings.get(key, ())
+        kind, shape = (describe, options, is_grad_enabled(), *map(type, given)), given[0].shape
+        shortcuts = state.shortcuts.get((kind, shape), ())
     except (AttributeError, TypeError, RuntimeError):  # a bad argument, which `describe` names; or a symbolic shape
-        key, shortcuts = None, ()
-    for shortcut in shortcuts:
-        tensors = shortcut.pick(given)
-        if shortcut.matches(*tensors) and not (function_mode() or may_have_tangents()):
-            return shortcut.take(tensors)
+        return through_dispatcher(describe(options, given), [each for each in given if each is not None])
+    for matches, route, sizes in shortcuts:
+        tensors = route.pick(given)
+        if matches(*tensors):
+            return route.take(sizes, tensors)
+
+    key = kind, shape[-1] if shape else 0
+    for route in state.routes.get(key, ()):
+        tensors = route.pick(given)
+        if route.matches(*tensors) and (sizes := route.plan.sizes_for(tensors)):
+            if route.has_seen(shape):
+                state.shortcuts.add((kind, shape), (matcher(tensors), route, sizes))
+            return route.take(sizes, tensors)
 
     request, pick = describe(options, given), picker([index for index, each in enumerate(given) if each is not None])
     tensors = pick(given)
     if not is_plain_call(tensors):
         return through_dispatcher(request, list(tensors))
-    shortcut = Shortcut(evaluation(*request), tensors, pick)
-    outputs = shortcut.take(tensors)
-    if key and not may_have_tangents():
-        state.bindings.add(key, shortcut)
+    route = Route(evaluation(*request), tensors, pick)
+    outputs = route.take(route.first_sizes, tensors)
+    state.shortcuts.add((kind, shape), (matcher(tensors), route, route.first_sizes))
+    if route.first_sizes:
+        state.routes.add(key, route)
     return outputs
 
 
@@ -137,8 +161,9 @@ def remember(ctx: Any, training: Training, operands: Sequence[Tensor], outputs: 
 
 class DirectNorm(Function):
     @staticmethod
-    def forward(ctx: Any, shortcut: Any, *operands: Tensor) -> tuple[Tensor, ...]:
-        training, outputs = shortcut.training, shortcut.run(operands) or execute(shortcut.operation, operands)
+    def forward(ctx: Any, route_and_sizes: Any, *operands: Tensor) -> tuple[Tensor, ...]:
+        route, sizes = route_and_sizes
+        training, outputs = route.training, route.run(sizes, operands) or execute(route.operation, operands)
         remember(ctx, training, operands, outputs)
         if training.constants:
             ctx.mark_non_differentiable(*[outputs[index] for index in training.constants])

@@ -14,7 +14,7 @@ from .device import Recorder, card
 from .driver import ensure_context
 from .operation import Operation
 from .overlap import overlap_guards
-from .plan import Binding, Plan, strided
+from .plan import Plan, strided
 
 Entry = TypeVar("Entry")
 recorders: list[Recorder] = []
@@ -35,11 +35,14 @@ class Memo(dict[Hashable, list[Entry]], Generic[Entry]):
 class ThreadState(threading.local):
     def __init__(self) -> None:
         self.plans: Memo[Plan] = Memo()
-        self.bindings: Memo[Any] = Memo()  # by exact shapes, for `execute` and for the direct path of ops/calls.py
+        # For `execute` and for the direct path of ops/calls.py: by exact shapes, and for any number of rows.
+        self.shortcuts: Memo[Any] = Memo()
+        self.routes: Memo[Any] = Memo()
 
     def clear(self) -> None:
         self.plans.clear()
-        self.bindings.clear()
+        self.shortcuts.clear()
+        self.routes.clear()
 
 
 state = ThreadState()
@@ -61,7 +64,10 @@ class Unplanned:
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
 
-    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def sizes_for(self, tensors: Sequence[Tensor]) -> None:
+        """It stands for this call alone."""
+
+    def run(self, sizes: None, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         operation, inputs = self.operation, tensors[: len(self.operation.input_names)]
         if tensors[0].device.type not in ("cuda", "cpu", "meta"):
             raise ValueError(f"{operation.input_names[0]} is on {tensors[0].device}; cutenorm runs on CUDA and the CPU")
@@ -87,41 +93,31 @@ def has_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
-def bind(operation: Operation, tensors: Sequence[Tensor]) -> Binding | Unplanned:
-    key: list[Hashable] = [operation]
-    sizes: list[object] = []
-    for tensor in tensors:
-        shape, address = tensor.shape, tensor.data_ptr()
-        if not (address and has_kernels(tensor)) or 0 in shape:
-            return unplanned(operation, tensors)
-        key += (tensor.dtype, tensor.get_device(), len(shape), address % VECTOR_BYTES)
-        sizes += (shape, tensor.stride())
-    for plan in state.plans.get(tuple(key), ()):
-        if resized := plan.resize(sizes):
-            return Binding(plan, resized, tensors)
+def plan_for(operation: Operation, tensors: Sequence[Tensor]) -> tuple[Plan | Unplanned, Any]:
+    """The plan, and its sizes for these tensors."""
+    if not all(has_kernels(tensor) and tensor.numel() for tensor in tensors):
+        return Unplanned(operation), None
     check_memory(operation, tensors)
+    key = operation, *[(each.dtype, each.get_device(), each.dim(), each.data_ptr() % VECTOR_BYTES) for each in tensors]
+    for plan in state.plans.get(key, ()):
+        if sizes := plan.sizes_for(tensors):
+            return plan, sizes
     device = tensors[0].get_device()
     card(device)  # refuses a card that cutenorm cannot run on, before the driver is asked anything
     with torch.cuda.device(device):
         ensure_context(device)
         plan = Plan(operation, tensors, device)
-    state.plans.add(tuple(key), plan)
-    return Binding(plan, plan.resize(sizes), tensors)
-
-
-def unplanned(operation: Operation, tensors: Sequence[Tensor]) -> Unplanned:
-    """On a GPU, a null address must raise now: the next call of this shape may have memory, and must launch."""
-    if has_kernels(tensors[0]):
-        check_memory(operation, tensors)
-    return Unplanned(operation)
+    state.plans.add(key, plan)
+    return plan, plan.sizes_for(tensors)
 
 
 def execute(operation: Operation, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     key = operation, tensors[0].shape, len(tensors)
-    for matches, run in state.bindings.get(key, ()):
-        if matches(*tensors) and (outputs := run(tensors)):
+    for matches, run, sizes in state.shortcuts.get(key, ()):
+        if matches(*tensors) and (outputs := run(sizes, tensors)):
             return outputs
-    run = bind(operation, tensors).run
-    outputs = run(tensors)
-    state.bindings.add(key, (matcher(tensors), run))
+    plan, sizes = plan_for(operation, tensors)
+    outputs = plan.run(sizes, tensors)
+    assert outputs is not None
+    state.shortcuts.add(key, (matcher(tensors), plan.run, sizes))
     return outputs

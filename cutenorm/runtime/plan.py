@@ -1,12 +1,11 @@
 """A plan is all that follows from an operation and the kind of its tensors. It serves leading axes of any size.
 
-Binding a plan to sizes fills in the grids, the strides and the outputs' shapes. Running a binding only allocates,
-packs addresses and launches. Both hold argument buffers, so each thread has its own.
+`sizes_for` works out the grids, the strides and the outputs' shapes of one call. `run` then only allocates, packs
+addresses and launches. A plan holds argument buffers, so each thread has its own.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import combinations, starmap
-from math import gcd
+from itertools import combinations
 from operator import itemgetter
 from typing import Any
 
@@ -14,16 +13,14 @@ import torch
 from torch import Tensor
 
 from ..spec import VECTOR_BYTES
-from ..torch_private import current_device, current_stream, empty_strided_cuda
 from .axes import Strided
 from .device import card
 from .driver import Launcher, SelectiveLauncher
 from .launches import Launch
 from .operation import Allocation, Operation
-from .overlap import OverlapGuard, overlap_guards
+from .overlap import overlap_guards
 from .symbolic import Trace
-
-data_ptr = Tensor.data_ptr
+from .unrolled import unrolled_run
 
 
 def picker(indices: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
@@ -38,7 +35,9 @@ def strided(tensor: Tensor) -> Strided:
 
 
 def guard_memory_order(tensor: Strided) -> None:
-    """Makes each comparison that `torch.empty_like` orders the axes by."""
+    """Makes each comparison that torch orders an output's axes by, so that the plan holds only for this order."""
+    for size, stride in zip(tensor.shape, tensor.strides, strict=True):
+        bool(size != 1 and stride)
     for (size, stride), (other_size, other_stride) in combinations(zip(tensor.shape, tensor.strides, strict=True), 2):
         if size != 1 and other_size != 1 and stride and other_stride and not stride > other_stride:
             bool(stride == other_stride and size > other_size)
@@ -47,8 +46,6 @@ def guard_memory_order(tensor: Strided) -> None:
 def output_layout(allocation: Allocation, example: Tensor, inputs: Sequence[Strided]) -> Strided:
     """The strides that `example` was allocated with, in terms of the symbols."""
     shape, strides, covered = tuple(allocation.shape), list(example.stride()), 1
-    if allocation.like is not None:
-        guard_memory_order(inputs[allocation.like])
     dense = 1
     for axis in sorted(range(len(shape)), key=lambda axis: (example.stride(axis), example.size(axis) != 1)):
         if example.stride(axis) == dense:
@@ -75,12 +72,13 @@ class Plan:
         for tensor in map(strided, tensors):
             shape, strides = (tuple(map(trace.variable, numbers)) for numbers in (tensor.shape, tensor.strides))
             given.append(tensor._replace(shape=shape, strides=strides))
-        arguments = tuple(numbers for tensor in given for numbers in (tensor.shape, tensor.strides))
+        arguments = (*(tensor.shape for tensor in given), *(tensor.strides for tensor in given))
         given = [each._replace(shape=tuple(size if size > 1 else int(size) for size in each.shape)) for each in given]
+        for each in given:
+            guard_memory_order(each)
 
         allocations, made = operation.allocations([tensor.shape for tensor in given], tensors[0].dtype), []
-        self.has_destinations = len(tensors) > len(operation.input_names)
-        if not self.has_destinations:
+        if len(tensors) == len(operation.input_names):
             made = [output_layout(*pair, given) for pair in zip(allocations, examples, strict=True)]
         schedule = operation.schedule([*given, *made], card(device))
         recipes = [(each.shape, each.strides, example.dtype) for each, example in zip(made, examples, strict=False)]
@@ -92,41 +90,18 @@ class Plan:
             )
             for launch in schedule.launches
         ]
-        self.resize = trace.compile(arguments, (tuple(recipes), tuple(settings)))
+        self.resize = trace.compile(arguments, (tuple(recipes), tuple(settings), ()))
 
-        self.operation, self.device, self.outputs = operation, device, len(made)
-        self.misalignments = [tensor.misalignment for tensor in given]
-        self.alignment = VECTOR_BYTES if not any(self.misalignments) else 0
-        self.launches = [
-            (launcher_for(launch, schedule.dependent_launch, device).launch, picker(launch.tensors))
-            for launch in schedule.launches
+        self.operation, self.checks_overlap = operation, operation.checks_overlap and not made
+        outputs = range(len(operation.input_names), len(operation.input_names) + len(examples))
+        launches = [
+            (launcher_for(each, schedule.dependent_launch, device).launch, each.tensors) for each in schedule.launches
         ]
+        self.run = unrolled_run(device, [tensor.misalignment for tensor in given], len(recipes), outputs, launches)
 
-
-class Binding:
-    __slots__ = ("guards", "launches", "plan", "recipes")
-
-    def __init__(self, plan: Plan, resized: tuple[Any, Any], tensors: Sequence[Tensor]) -> None:
-        self.plan, (self.recipes, settings) = plan, resized
-        self.launches = [*zip(plan.launches, settings, strict=False)]
-        self.guards: Sequence[OverlapGuard] = overlap_guards(plan.operation, tensors) if plan.has_destinations else ()
-
-    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        """The outputs; or None, with nothing done, if an address is null or is not aligned as the plan's were."""
-        plan, addresses = self.plan, [*map(data_ptr, tensors)]
-        if 0 in addresses or (
-            gcd(VECTOR_BYTES, *addresses) != plan.alignment
-            and [address % VECTOR_BYTES for address in addresses] != plan.misalignments
-        ):
-            return None
-        if current_device() != plan.device:
-            with torch.cuda.device(plan.device):
-                return self.run(tensors)
-        for guard in self.guards:
-            guard.check(tensors)
-        made = [*starmap(empty_strided_cuda, self.recipes)]
-        addresses += map(data_ptr, made)
-        stream = current_stream(plan.device)
-        for (launch, pick), setting in self.launches:
-            launch(pick(addresses), setting, stream)
-        return made[: plan.outputs] or tensors[len(plan.operation.input_names) :]
+    def sizes_for(self, tensors: Sequence[Tensor]) -> Any:
+        """What `run` needs for tensors of the plan's dtypes and ranks; None if it does not hold for their sizes."""
+        sizes = self.resize((*map(Tensor.size, tensors), *map(Tensor.stride, tensors)))
+        if sizes and self.checks_overlap:
+            return *sizes[:2], overlap_guards(self.operation, tensors)
+        return sizes
