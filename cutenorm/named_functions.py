@@ -125,7 +125,8 @@ def norm_over(
     if len(shape) == 1:
         return call(describe_over_last_axis, (shape, keep_strides, options), (x, None, weight, bias, None, None))
     check_normalized_shape(shape, options.names[0], x, weight, bias)
-    rows, weight, bias = (tensor if tensor is None else tensor.flatten(-len(shape)) for tensor in (x, weight, bias))
+    weight, bias = (tensor if tensor is None else tensor.flatten(-len(shape)) for tensor in (weight, bias))
+    rows = x.flatten(-len(shape))
     y, *statistics = norm_over(rows.shape[-1:], rows, weight, bias, options, keep_strides)
     return y.unflatten(-1, shape), *(row.unflatten(-1, (1,) * len(shape)) for row in statistics)
 

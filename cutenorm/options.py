@@ -1,4 +1,4 @@
-"""From the options of the named functions, drop-ins and released ops to their formula. docs/numerics.md writes it out."""
+"""From the options of the named functions, drop-ins and released ops to their formula. See docs/numerics.md."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -119,7 +119,7 @@ def checked_text(
     check_choice("gate_activation", options.gate_activation, ("silu", "sigmoid"))
     check_choice("block_scale's dtype", block_scale or torch.float32, [torch.float32])
     check_choice("normed_out's dtype", normed_out or torch.float32, floats)
-    return to_text(norm_formula(options, [dtype and dtype_name(dtype) for dtype in dtypes]))
+    return to_text(norm_formula(options, [dtype_name(dtype) if dtype else None for dtype in dtypes]))
 
 
 @constant_under_dynamo

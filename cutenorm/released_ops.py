@@ -93,7 +93,7 @@ def norm_backward(*arguments: Any) -> tuple[Any, ...]:
     values = {each: value for each, (_, value) in asked.items()}
     wanted = tuple(spans[index] for index, _ in asked.values())
     derived = backward_pass(replace(formula, operands=tuple(asked)), values, wanted, saved, list(tensors))
-    everything, results = list(tensors.values()), [None] * len(dtypes)
+    everything, results = list(tensors.values()), list[Tensor | None]([None] * len(dtypes))
     if derived.formula:
         operation = evaluation(WHERE_IT_PAYS, to_text(derived.formula), (0.0, weight_offset, 1.0))
         everything += call(already_described, operation, [everything[index] for index in derived.operands])

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from cutenorm.tables import table
 from cutenorm.timing import device_time
 
 from . import results
@@ -101,6 +102,22 @@ def first_call() -> dict[str, float]:
 
 def latency_table(measured: dict[str, dict[str, float]]) -> str:
     return times_table("Microseconds", measured, "{:.2f}".format)
+
+
+def between_gemms_table(measured: dict[str, dict[str, float]]) -> str:
+    """What a norm adds to a layer, which is all that a faster one can win."""
+    lines, leads = [], []
+    for title, times in measured.items():
+        if "no norm" in times:
+            added = {name: time - times["no norm"] for name, time in times.items() if name != "no norm"}
+            ours = added.pop(OURS)
+            best = min(added, key=added.__getitem__)
+            leads.append(added[best] / ours)
+            lines.append(
+                [title.removesuffix(" and two GEMMs"), f"{ours:.2f}", f"{added[best]:.2f} ({best})", f"{leads[-1]:.2f}"]
+            )
+    lines.append(["geometric mean", "", "", f"{statistics.geometric_mean(leads):.2f}"])
+    return table(["Decode between GEMMs", "cutenorm adds, us", "The best peer adds, us", "Speed over best peer"], lines)
 
 
 def main() -> None:

@@ -6,9 +6,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from . import results
+from .busy_card import busy_table
 from .cases import CORE
 from .contenders import CONTENDERS, OURS
-from .latency import latency_table
+from .host import host_table
+from .latency import between_gemms_table, latency_table
 from .models import models_table
 from .report import Row, case_of, case_table, summary_table
 from .scaling import scaling_table
@@ -17,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "docs/performance.md"]
 # A table stands between a comment that names it and one that ends it.
 MARKED = re.compile(r"(<!-- table: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+TIME_TABLES = {"busy": busy_table, "host": host_table, "latency": latency_table, "models": models_table}
 
 
 def recorded_tables() -> dict[str, str]:
@@ -30,7 +33,10 @@ def recorded_tables() -> dict[str, str]:
         elif "steps" in recorded:
             tables[path.stem] = scaling_table(recorded["steps"])
         else:
-            tables[path.stem] = (latency_table if path.stem.startswith("latency") else models_table)(recorded["us"])
+            kind = path.stem.partition("-")[0]
+            tables[path.stem] = TIME_TABLES[kind](recorded["us"])
+            if kind == "latency":
+                tables[f"{path.stem} between GEMMs"] = between_gemms_table(recorded["us"])
     return tables
 
 

@@ -44,7 +44,7 @@ def summary_table(rows: Sequence[Row]) -> str:
         ratios, leads = [over_copy(row) for row in members], [value for value in map(lead, members) if value]
         figures = [geometric_mean(ratios), max(ratios), *([geometric_mean(leads), min(leads)] if leads else [])]
         lines.append([group, len(members), *(f"{figure:.3f}" for figure in figures)])
-    headers = ["Cases", "Count", "Time over copy", "Worst", "Speed over best peer", "Worst"]
+    headers = ["Cases", "Count", "Time over copy", "Highest", "Speed over best peer", "Lowest"]
     return table(headers, lines)
 
 

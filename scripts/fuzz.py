@@ -1,4 +1,4 @@
-"""Checks seeded random calls against float64, with canaries round every tensor: `python -m scripts.fuzz --seeds 5000`."""
+"""Checks seeded random calls against float64, with canaries round every tensor: `python -m scripts.fuzz`."""
 
 import argparse
 import math

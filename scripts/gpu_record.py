@@ -61,7 +61,7 @@ def status(arguments: argparse.Namespace) -> None:
     record = json.loads(RECORD.read_bytes()) if RECORD.exists() else None
     if record and record["source"] == package_hash():
         print(
-            f"The GPU record is fresh: {record['tests']['passed']} tests passed on an {record['card']} on {record['date']}."
+            f"The GPU record is fresh: {record['tests']['passed']} tests passed ({record['card']}, {record['date']})."
         )
         return
     print("The GPU record is STALE: this source has not run on a GPU. Run `python -m scripts.gpu_record run` on one.")

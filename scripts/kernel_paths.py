@@ -1,16 +1,23 @@
-"""Small calls that between them take every path through the kernels. sanitize.sh runs them, and CI compiles them."""
+"""Small calls that between them take every path through the kernels. sanitize.sh runs them, and CI compiles them.
+
+To check another build of the DSL on a GPU host that lacks it, write a bundle with `--bundle`, and run this there with
+CUTENORM_BUNDLE set.
+"""
 
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import cutenorm
 from cutenorm.commands.parallel import on_all_cores
 from cutenorm.runtime import sources
+from cutenorm.runtime.bundle import write_bundle
 from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
 from cutenorm.tiling import Variant
@@ -18,22 +25,38 @@ from cutenorm.tuning import row_count_samples
 from perf.results import current_target, require_gpu
 
 FP32 = torch.float32
+MOST_DIFFERENCE = 2**-8  # half a step of bf16, although few elements differ at all
 
 
-def train(norm: Callable[..., Any], *tensors: Tensor, **keywords: Any) -> None:
+def train(norm: Callable[..., Any], *tensors: Tensor, **keywords: Any) -> tuple[Tensor, ...]:
     leaves = [value.requires_grad_() for value in (*tensors, *keywords.values()) if isinstance(value, Tensor)]
     outputs = norm(*tensors, **keywords)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    for gradient in torch.autograd.grad(outputs, leaves, [output.detach().clone() for output in outputs]):
-        gradient.sum()  # initcheck notices here if a part of it was never written
+    # The first input, turned round, stands for the incoming gradients: it is the same on every device.
+    return *outputs, *torch.autograd.grad(
+        outputs, leaves, [leaves[0].detach().flip(-1).to(each.dtype) for each in outputs]
+    )
+
+
+@cutenorm.fuse
+def two_norms(x: Tensor, residual: Tensor, weight: Tensor, row_scale: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    total = residual + row_scale * F.rms_norm(x, x.shape[-1:], weight)
+    return F.gelu(F.layer_norm(total, x.shape[-1:]) * gain), total
+
+
+def in_place(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    cutenorm.flashinfer.fused_add_rmsnorm(x, residual, weight)
+    return x, residual
 
 
 def calls(device: str) -> Iterator[Callable[[], Any]]:
+    generator = torch.Generator().manual_seed(0)
+
     def new(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        return torch.randn(shape, device=device).to(dtype)
+        return torch.randn(shape, generator=generator).to(dtype).to(device)
 
     rms, layer, add = (partial(train, norm) for norm in (cutenorm.rmsnorm, cutenorm.layernorm, cutenorm.add_layernorm))
-    # Teams within a warp, of half warps, of a few and of many warps, clusters, and streaming; whole vectors and not.
+    # Rows in part of a warp, in a few and in many warps, in a cluster, and streamed; whole vectors and not.
     for rows, width in (
         (70, 3),
         (70, 111),
@@ -66,7 +89,11 @@ def calls(device: str) -> Iterator[Callable[[], Any]]:
         (0.1, 64, torch.int8),
     ):
         yield partial(cutenorm.rmsnorm_quant, new(3, width), new(width), scale=scale, dtype=dtype)
-    yield partial(cutenorm.flashinfer.fused_add_rmsnorm, new(5, 1001), new(5, 1001), new(1001))
+    yield partial(in_place, new(5, 1001), new(5, 1001), new(1001))
+    for rows, width in ((40, 256), (3, 16392)):  # sums along rows and over them, of columns and of single numbers
+        rows_like = [new(2, rows, width) for _ in range(2)]
+        yield partial(train, two_norms, *rows_like, new(width), new(2, rows, 1), new(2, 1, 1, dtype=FP32))
+    yield partial(layer, new(7, 512), new(7, 512), new(7, 512))  # parameters for each row, whose gradients need no sum
     for dtype in (torch.int8, torch.float16, FP32):
         yield from (
             partial(cutenorm.transpose, new(2, height, width, dtype=dtype))
@@ -81,17 +108,29 @@ def variants_for(target: Target) -> list[Variant]:
     return list(recorder.fastest)
 
 
+def difference(ours: Any, theirs: Any) -> float:
+    """The largest relative distance between two calls' results. It lets initcheck see unwritten parts too."""
+    pairs = zip(*([each] if isinstance(each, Tensor) else each for each in (ours, theirs)), strict=True)
+    distances = [(own.float().cpu() - other.float()).norm() / other.float().norm() for own, other in pairs]
+    return torch.stack(distances).nan_to_num(torch.inf).max().item()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile", action="store_true", help="only fill the cache, on all cores")
-    only_compile = parser.parse_args().compile
+    parser.add_argument("--bundle", type=Path, help="only write these kernels for sm_90 to this file; needs no GPU")
+    arguments = parser.parse_args()
+    if arguments.bundle:
+        cubins = on_all_cores(sources.compiled, variants_for(Target.named("sm_90")))
+        write_bundle(arguments.bundle, cubins, "python -m scripts.kernel_paths --bundle")
+        return
     require_gpu()
-    if only_compile:
+    if arguments.compile:
         print(len(on_all_cores(sources.compiled, variants_for(current_target()))), "kernels")
         return
-    done = [call() for call in calls("cuda")]
-    torch.cuda.synchronize()
-    print(len(done), "calls ran")
+    distances = [difference(ours(), theirs()) for ours, theirs in zip(calls("cuda"), calls("cpu"), strict=True)]
+    print(f"{len(distances)} calls ran, and differ from the CPU implementation by at most {max(distances):.1e}")
+    raise SystemExit(max(distances) > MOST_DIFFERENCE)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,23 @@
 """The table of steps, and a formula's text."""
 
 import json
+import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import cutenorm
 from cutenorm import FormulaError
+from cutenorm.formula import steps
 from cutenorm.formula.definition import Formula, Output
 from cutenorm.formula.graph import operand
 from cutenorm.formula.steps import STEPS
 from cutenorm.formula.text import from_text, to_text
 from cutenorm.options import Options, norm_formula
 
-from .helpers import FP32, randn
+from .helpers import FP32, ROOT, randn
 
 # Each step in plain torch, which autograd differentiates. A new pointwise step needs one line here.
 IN_TORCH = {
@@ -73,6 +77,16 @@ def test_a_steps_value_and_derivative(device, name):
     torch.testing.assert_close(ours, exact.float())
     gradients = [torch.autograd.grad(y, tensors, dy.to(y), materialize_grads=True) for y in (ours, exact)]
     torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-5)
+
+
+def test_one_table_entry_is_all_that_a_new_step_needs(device):
+    """The example in docs/kernels.md."""
+    entry = re.search(r'Step\("hardsigmoid".*', (ROOT / "docs/kernels.md").read_text())[0]
+    x = (4 * randn(5, 64, device=device, dtype=FP32)).requires_grad_()
+    with mock.patch.dict(STEPS):
+        eval(entry, vars(steps))
+        ours, theirs = cutenorm.fuse(F.hardsigmoid)(x), F.hardsigmoid(x)
+        torch.testing.assert_close(*([y, *torch.autograd.grad(y, x, x)] for y in (ours, theirs)))
 
 
 TEXT = (

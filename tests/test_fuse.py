@@ -58,6 +58,7 @@ def with_statistics(x, r, w, b):
     return [(x - mean) * (variance + 1e-5).rsqrt(), mean.squeeze(-1), None, r]
 
 
+fused_llama = fuse(llama)
 BLOCKS = {
     "llama": lambda x, r, w, b: llama(x, w),
     "sandwich": sandwich,
@@ -79,6 +80,7 @@ BLOCKS = {
     "clamp and addcmul": lambda x, r, w, b: torch.addcmul(b, llama(x, w).clamp(-1.5, 1), 3 - r),
     "detached statistic": lambda x, r, w, b: x / x.float().norm(dim=-1, keepdim=True).detach() * w,
     "in place": in_place,
+    "another fused function": lambda x, r, w, b: fused_llama(x + r, w) * b,
     "statistics, None and an argument": with_statistics,
 }
 

@@ -135,3 +135,11 @@ def test_a_tensor_scale_needs_no_host_sync():
         assert cutenorm.rmsnorm_quant(x, scale=scale)[1] is scale
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("scaling", [0.02, "token", "block"])
+def test_the_documented_way_to_dequantise_three_axes(device, scaling):
+    x = randn(3, 1, 256, device=device)
+    q, scale = cutenorm.rmsnorm_quant(x, scale=scaling)
+    y = (q.float().view(*scale.shape, -1) * scale[..., None]).view(q.shape)
+    torch.testing.assert_close(y, cutenorm.rmsnorm(x, out_dtype=FP32), rtol=2**-4, atol=1e-4)

@@ -67,6 +67,13 @@ def test_the_pace_follows_the_bytes_that_dram_must_move(dy, tensors):
     assert planned_nanoseconds(x, dy, meta(4096)) == pytest.approx(wanted, rel=0.001)
 
 
+def test_a_backward_that_leaves_sms_idle_keeps_its_blocks_apart():
+    for samples, wanted in ((16, limiting_shared_memory(1, Target.named("sm_90"))), (12, 0)):
+        y = cutenorm.rmsnorm(x := meta(samples, 4096, 1152).requires_grad_(), meta(samples, 1, 1152))
+        (launch,) = launches_of(partial(torch.autograd.grad, y, x, y))
+        assert launch.shared_memory == wanted
+
+
 def test_inputs_that_fit_in_the_l2_cache_are_not_paced():
     assert planned_nanoseconds(meta(2048, 4096), meta(2048, 4096), meta(4096)) == 0
 

@@ -77,7 +77,7 @@ def run(arguments: Namespace) -> None:
         print(f"cutenorm works on {where}: both norms and their gradients are as accurate as promised.")
     else:
         print(
-            f"cutenorm gives WRONG results on {where}. Please report this, with the output of `python -m cutenorm info`."
+            f"cutenorm gives WRONG results on {where}. Please report it, with the output of `python -m cutenorm info`."
         )
     for name, error in errors.items():
         print(f"  {name} against float64: {'ok' if error <= 1 else 'WRONG'}, {error:.0%} of the allowed error")

@@ -1,4 +1,4 @@
-"""Drop-ins for flashinfer 0.7.8: `from cutenorm import flashinfer`. As there, the norms are also in `flashinfer.norm`."""
+"""Drop-ins for flashinfer 0.7.8: `from cutenorm import flashinfer`. As there, they are also in `flashinfer.norm`."""
 
 from . import norm
 from .norm import *  # noqa: F403

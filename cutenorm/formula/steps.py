@@ -34,7 +34,7 @@ class Step:
     costly: bool = False  # it takes the special function unit
     # (*inputs) -> (a, b, c) with the value a * b + c, which one instruction computes and rounds for two halves.
     as_fma: Callable[..., tuple[Any, Any, Any]] | None = None
-    activation: bool = False  # a torch function of this name computes it, so `fuse` takes that
+    is_torch_op: bool = False  # torch has an op of this name and one input, so `fuse` takes that
 
     def __post_init__(self) -> None:
         STEPS[self.name] = self
@@ -45,6 +45,11 @@ class Step:
 
 def constant(gradient: Node, result: Node, *inputs: Node) -> list[None]:
     return [None] * len(inputs)
+
+
+def mean_in_float64(rows: Any) -> Any:
+    """So that of a constant row is exact, and cannot overflow."""
+    return rows.double().mean(-1, keepdim=True).to(rows.dtype)
 
 
 def rounded(value: Node, dtype: str) -> Node:
@@ -94,7 +99,7 @@ Step(  # its forms also get the dtype
     derivative=lambda g, y, a: (g,), zero_if=all,
 )
 detach = Step("detach", 1, dsl=lambda dsl, a: a, torch=lambda a: a, derivative=constant, zero_if=all)
-if_positive = Step(
+if_positive: Step = Step(
     "if_positive", 2, dsl=lambda dsl, test, a: dsl.if_positive(test, a), torch=lambda test, a: a.where(test > 0, 0.0),
     derivative=lambda g, y, test, a: (None, if_positive(test, g)), zero_if=any,
 )
@@ -104,40 +109,40 @@ at_least = Step(
 )
 sqrt = Step(
     "sqrt", 1, dsl=lambda dsl, a: dsl.sqrt(a), torch=lambda a: a.sqrt(),
-    derivative=lambda g, y, a: (g * 0.5 / y,), singular=True, activation=True,
+    derivative=lambda g, y, a: (g * 0.5 / y,), singular=True, is_torch_op=True,
 )
 rsqrt = Step(
     "rsqrt", 1, dsl=lambda dsl, a: dsl.rsqrt(a), torch=lambda a: a.rsqrt(),
-    derivative=lambda g, y, a: (g * y * y * y * -0.5,), singular=True, activation=True,
+    derivative=lambda g, y, a: (g * y * y * y * -0.5,), singular=True, is_torch_op=True,
 )
 
 # Activations.
 exp = Step(
     "exp", 1, dsl=lambda dsl, a: dsl.exp(a), torch=lambda a: a.exp(),
-    derivative=lambda g, y, a: (g * y,), singular=True, costly=True, activation=True,
+    derivative=lambda g, y, a: (g * y,), singular=True, costly=True, is_torch_op=True,
 )
 erf = Step(
     "erf", 1, dsl=lambda dsl, a: dsl.erf(a), torch=lambda a: a.erf(),
     derivative=lambda g, y, a: (g * exp(-(a * a)) * (2 / math.sqrt(math.pi)),), zero_if=all, costly=True,
-    activation=True,
+    is_torch_op=True,
 )
 sigmoid = Step(
     "sigmoid", 1, dsl=lambda dsl, a: dsl.sigmoid(a), torch=lambda a: a.sigmoid(),
-    derivative=lambda g, y, a: (g * (y * (1.0 - y)),), costly=True, activation=True,
+    derivative=lambda g, y, a: (g * (y * (1.0 - y)),), costly=True, is_torch_op=True,
 )
 Step(
     "tanh", 1, dsl=lambda dsl, a: dsl.tanh(a), torch=lambda a: a.tanh(),
-    derivative=lambda g, y, a: (g * (1.0 - y * y),), zero_if=all, costly=True, activation=True,
+    derivative=lambda g, y, a: (g * (1.0 - y * y),), zero_if=all, costly=True, is_torch_op=True,
 )
 Step(
     "silu", 1, definition=lambda a: a * sigmoid(a),
-    derivative=lambda g, y, a: (g * (sigmoid(a) * (a * (1.0 - sigmoid(a)) + 1.0)),), activation=True,
+    derivative=lambda g, y, a: (g * (sigmoid(a) * (a * (1.0 - sigmoid(a)) + 1.0)),), is_torch_op=True,
 )
 Step(
     "relu", 1, definition=lambda a: at_least(a, 0.0),
-    derivative=lambda g, y, a: (if_positive(a, g),), activation=True,
+    derivative=lambda g, y, a: (if_positive(a, g),), is_torch_op=True,
 )
-Step("gelu", 1, definition=lambda a: a * 0.5 * (erf(a * math.sqrt(0.5)) + 1.0), activation=True)
+Step("gelu", 1, definition=lambda a: a * 0.5 * (erf(a * math.sqrt(0.5)) + 1.0), is_torch_op=True)
 # (1 + tanh(z)) / 2 is sigmoid(2 z), which takes a third of the instructions.
 Step("gelu_tanh", 1, definition=lambda a: a * sigmoid(a * fma(a * a, 0.044715, 1.0) * math.sqrt(8 / math.pi)))
 
@@ -151,13 +156,13 @@ squares = Step(
     "squares", 1, dsl=lambda dsl, vectors: dsl.thread_squares(vectors), torch=lambda a: (a * a).sum(-1, keepdim=True),
     derivative=lambda g, y, a: (a * (g * 2.0),), merge="sum", zero_if=all,
 )
-# One Welford step gives both of these. In float64, the mean of a constant row is exact and cannot overflow.
+# One Welford step gives both of these.
 centre = Step(
-    "centre", 1, torch=lambda a: a.double().mean(-1, keepdim=True).to(a.dtype),
+    "centre", 1, torch=mean_in_float64,
     derivative=lambda g, y, a: (g * per_column(),), merge="moments",
 )
 deviations = Step(
-    "deviations", 1, torch=lambda a: (a - a.double().mean(-1, keepdim=True).to(a.dtype)).square().sum(-1, keepdim=True),
+    "deviations", 1, torch=lambda a: (a - mean_in_float64(a)).square().sum(-1, keepdim=True),
     derivative=lambda g, y, a: ((a - centre(a)) * (g * 2.0),), merge="moments",
 )
 mean = Step("mean", 1, definition=lambda a: row_sum(a) * per_column(), over_row=True)

@@ -24,7 +24,7 @@ class FormulaError(ValueError):
 @lru_cache(maxsize=4096)
 def to_text(formula: Formula) -> str:
     references: dict[Node, Any] = {each: each.name for each in (*formula.operands, *formula.numbers)}
-    steps = []
+    steps: list[list[Any]] = []
     for each in formula.nodes:
         if each.step == "literal":
             references[each] = float(each.name)
@@ -85,8 +85,9 @@ class Reader:
     def output(self, given: dict[str, Any]) -> Output:
         for key in given:
             one_of(key, [field.name for field in fields(Output)], "field of an output")
-        tuples = {key: tuple(given[key]) for key in ("order", "spans") if key in given}
-        output = Output(**given | tuples | {"name": str(given["name"]), "node": self.value(given["node"])})
+        tuples: dict[str, Any] = {key: tuple(given[key]) for key in ("order", "spans") if key in given}
+        read: dict[str, Any] = {"name": str(given["name"]), "node": self.value(given["node"])}
+        output = Output(**given | tuples | read)
         one_of(output.dtype, FLOATS if output.spans is not None else ITEMSIZE, "output dtype")
         one_of(output.extent, EXTENTS[:2] if self.is_gradient else EXTENTS, "extent")
         require(self.is_gradient or output.spans is None, f"{output.name} is summed over rows, but is no gradient")

@@ -158,6 +158,6 @@ RULES: dict[str, Callable[..., Node | tuple[Node, ...]]] = {
 
 def rule_for(name: str, overload: str) -> Callable[..., Node | tuple[Node, ...]] | None:
     rule = RULES.get(f"{name}.{overload}") or RULES.get(name)
-    if rule is None and name in STEPS and STEPS[name].activation:
+    if rule is None and name in STEPS and STEPS[name].is_torch_op:
         return lambda scope, a: STEPS[name](scope.promoted(a))
     return rule

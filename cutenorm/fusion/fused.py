@@ -1,11 +1,13 @@
 """`fuse`: finds the trace that holds for a call, and runs it. docs/formulas.md describes what it takes."""
 
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, wraps
+from functools import cache, lru_cache, wraps
 from itertools import count
+from threading import get_ident
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +22,7 @@ from ..torch_private import constant_under_dynamo
 from .errors import FusionError
 from .recogniser import ANY_SIZE, Source, take_views
 from .surroundings import Surroundings, is_setting
-from .tracing import Blank, Program, trace
+from .tracing import Blank, Program, trace, tracers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 TENSOR = ("a tensor",)  # stands in a call's settings where it has one
@@ -30,6 +32,20 @@ fusions: "weakref.WeakValueDictionary[str, Fusion]" = weakref.WeakValueDictionar
 serial_numbers = map(str, count())  # strings, because Dynamo may turn an int into a symbol
 
 
+@cache
+def tracing_thread(process: int) -> ThreadPoolExecutor:
+    """Whatever traces or transforms the caller belongs to its thread, so traces run in another.
+
+    It must not end: on a host with no GPU, torch's fake tensors keep a pointer into the first thread that made one.
+    """
+    return ThreadPoolExecutor(1, "cutenorm tracer")
+
+
+def plain_tuples(value: Any) -> Any:
+    """Dynamo takes tuples as constants, but not named ones."""
+    return tuple(map(plain_tuples, value)) if isinstance(value, tuple) else value
+
+
 class Fusion:
     """Caches know it by its number alone, so that they keep no function or module alive."""
 
@@ -37,7 +53,7 @@ class Fusion:
         self.function, self.number = function, next(serial_numbers)
         self.surroundings: Any = None
         self.version = ""  # of the surroundings; unique among all fusions
-        # While every trace holds for any row count, takes the call's tensors as they are and returns its outputs in order.
+        # While every trace holds for any row count, and takes and returns its tensors as they are, in order.
         self.is_direct = True
         self.container: str | None = None  # of those outputs
         self.program = lru_cache(MOST_TRACES)(self.trace)
@@ -58,8 +74,8 @@ class Fusion:
         positional = range(len(settings) - len(keywords))
         return [*(named[index] if index < len(named) else f"argument {index}" for index in positional), *keywords]
 
-    def trace(self, version: str, call: tuple[Any, ...], described: tuple[Any, ...], stand_ins: bool) -> Program | None:
-        """None if it depends on a size for which there is a stand-in."""
+    def trace(self, version: str, call: tuple[Any, ...], described: tuple[Any, ...], stand_ins: bool) -> Any:
+        """The fields of a Program, or None if it depends on a size for which there is a stand-in."""
         (settings, keywords, autocast, _), surroundings = call, self.surroundings
         names = [name for name, value in zip(self.names(settings, keywords), settings, strict=True) if value == TENSOR]
         blanks = [Blank(name, *each) for name, each in zip(names + surroundings.tensor_names, described, strict=True)]
@@ -72,9 +88,8 @@ class Fusion:
         arguments = (run, blanks, [read() for read in surroundings.tensors], autocast, stand_ins)
         try:
             if blanks[0].device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return trace(*arguments)  # another thread may not call CUDA now
-            with ThreadPoolExecutor(1) as pool:  # whatever traces or transforms the caller belongs to its thread
-                return pool.submit(trace, *arguments).result()
+                return plain_tuples(trace(*arguments))  # another thread may not call CUDA now
+            return plain_tuples(tracing_thread(os.getpid()).submit(trace, *arguments).result())
         except Exception:
             if stand_ins:  # with the true sizes it works, or raises what the caller should see
                 return None
@@ -133,8 +148,8 @@ class Indirect(Exception):
     pass
 
 
-def describe_direct(options: tuple[Any, ...], tensors: Sequence[Tensor]) -> Request:
-    fusion, program = fusions[options[0]], find_program(*options, tensors)
+def describe_direct(options: tuple[str, str, tuple[Any, ...]], tensors: Sequence[Tensor]) -> Request:
+    fusion, program = fusions[options[0]], Program(*find_program(*options, tensors))
     if fusion.container is None:
         fusion.container = program.container
     in_order = tuple(map(Source, range(len(tensors) + len(program.results))))
@@ -164,9 +179,10 @@ def as_setting(fusion: Fusion, value: Any, index: int, values: Sequence[Any], ke
     if isinstance(value, tuple | list) and not any(isinstance(each, Tensor) for each in value):
         return tuple([as_setting(fusion, each, index, values, keywords) for each in value])
     if not is_setting(value):
+        name, kind = fusion.names(tuple(values), keywords)[index], type(value).__name__
         raise FusionError(
-            f"{fusion.names(tuple(values), keywords)[index]} is a {type(value).__name__}. A fused function takes tensors, "
-            "numbers, strings, dtypes and None; it may reach anything else through a closure or a bound method."
+            f"{name} is a {kind}. A fused function takes tensors, numbers, strings, dtypes and None; "
+            "it may reach anything else through a closure or a bound method."
         )
     return value
 
@@ -188,11 +204,14 @@ def fuse(function: Function) -> Function:
             version = refreshed(number)
             if fusion.version != version or not fusion.surroundings.is_current():
                 raise FusionError("something that the fused function reads was changed inside the compiled code")
+        elif tracers and get_ident() in tracers:  # another fused function calls this one, and takes its steps
+            return function(*arguments, **keywords)
         else:
             fusion.refresh()
             version = fusion.version
         values, names = ((*arguments, *keywords.values()), tuple(keywords)) if keywords else (arguments, ())
-        tensors, settings = [], []
+        tensors = []
+        settings: list[Hashable] = []
         for value in values:
             if isinstance(value, Tensor):
                 tensors.append(value)

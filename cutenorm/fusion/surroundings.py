@@ -99,6 +99,8 @@ class Surroundings:
         elif isinstance(value, partial):
             for each in (value.func, value.args, value.keywords):
                 self.visit(each)
+        elif isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("cutenorm."):
+            self.visit(getattr(value, "__wrapped__", ()))  # another fused function
         elif isinstance(value, FunctionType):
             if not is_library(value):
                 self.visit_function(value)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,9 @@ from ..formula.text import to_text
 from ..torch_private import fake_tensors
 from .aten import mean_of
 from .errors import MOST_NORMS, MOST_OPERANDS, MOST_OUTPUTS, MOST_REDUCTIONS, FusionError, check_limit
-from .recogniser import Recogniser, Source, ViewStep, count_norms, take_views
+from .recogniser import Recogniser, Source, Traced, ViewStep, count_norms, take_views
+
+tracers: set[int] = set()  # the threads that are in `trace`
 
 
 class Blank(NamedTuple):
@@ -102,6 +105,8 @@ def trace(
 ) -> Program:
     """`run` takes a tensor for each blank. The last blanks stand for `captured`, which the function reaches itself."""
     with ExitStack() as stack:
+        tracers.add(get_ident())
+        stack.callback(tracers.remove, get_ident())
         stack.enter_context(torch.autocast(blanks[0].device.type, autocast) if autocast else ExitStack())
         for context in (torch.inference_mode(), torch.enable_grad(), fake_tensors()):
             stack.enter_context(context)
@@ -153,19 +158,20 @@ class Assembly:
             raise FusionError(
                 f"result {index} has neither a value for each element nor one for each row; compute it outside of fuse"
             )
-        order = tuple(sorted(range(moved.dim()), key=lambda axis: -moved.stride(axis)))
+        order = tuple(sorted(range(moved.dim()), key=lambda axis: -moved.stride()[axis]))
         extent = "element" if moved.shape == full else "row"
         return Output(f"result {index}", node, dtype_name(tensor.dtype), extent, order=order)
 
     def program(self, returned: Sequence[Any], container: str) -> Program:
-        recogniser, computed, results = self.recogniser, {}, list[Source | None]()
+        recogniser, results = self.recogniser, list[Source | None]()
+        computed: dict[tuple[int, Node | None], tuple[int, int, Traced]] = {}  # its output, its result, its trace
         back = () if self.axis == -1 else (ViewStep("movedim", "int", (-1, self.axis)),)
         for index, tensor in enumerate(returned):
             if tensor is not None and id(tensor) not in recogniser.traced:
                 raise FusionError(f"result {index} is a {type(tensor).__name__} that was not made from the arguments")
             traced = recogniser.traced.get(id(tensor))
             if traced is None or traced.argument is not None:
-                results.append(traced and Source(traced.argument or 0, traced.views))
+                results.append(Source(traced.argument or 0, traced.views) if traced else None)
             else:
                 place = computed.setdefault((id(traced.base), traced.node), (len(computed), index, traced))[0]
                 results.append(Source(len(recogniser.tensors) + place, back + traced.views))

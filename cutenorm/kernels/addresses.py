@@ -1,5 +1,7 @@
 """Memory by byte address, for the low-level copies; and the copy atoms."""
 
+from typing import TypeAlias
+
 import cutlass
 from cutlass import Int32, Int64, Numeric, cute
 from cutlass.memory import SmemAllocator
@@ -7,7 +9,7 @@ from cutlass.memory import SmemAllocator
 from ..tiling import LINE, ceil_div
 from .values import Index, Invariant, Predicate, Words, elements, ptx, vector_of
 
-Address = Int32 | Int64  # of shared and of global memory
+Address: TypeAlias = Int32 | Int64  # of shared and of global memory
 UNSIGNED = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
 
 

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import wraps
+from typing import TypeAlias
 
 from cutlass import Float32, cute
 
@@ -13,14 +14,16 @@ from .coordinates import Columns
 from .reduce import State, butterfly, larger
 from .values import Scalar, Vector, elements, pairwise, ptx, select, vector_of
 
-Value = Scalar | Vector
+Value: TypeAlias = Scalar | Vector
 
 
 def elementwise(function: Callable[..., Float32]) -> Callable[..., Value]:
     @wraps(function)
     def over_vectors(*inputs: Value) -> Value:
-        size = max((cute.size(each.shape) for each in inputs if isinstance(each, Vector)), default=0)
-        columns = [elements(each) if isinstance(each, Vector) else [Float32(each)] * max(size, 1) for each in inputs]
+        size = max((cute.size(each.shape) for each in inputs if isinstance(each, cute.TensorSSA)), default=0)
+        columns = [
+            elements(each) if isinstance(each, cute.TensorSSA) else [Float32(each)] * max(size, 1) for each in inputs
+        ]
         results = [function(*scalars) for scalars in zip(*columns, strict=True)]
         return vector_of(results) if size else results[0]
 
@@ -32,11 +35,11 @@ def instruction(text: str) -> Callable[..., Value]:
 
 
 def fma(*inputs: Value) -> Value:
-    like = next((each for each in inputs if isinstance(each, Vector)), None)
+    like = next((each for each in inputs if isinstance(each, cute.TensorSSA)), None)
     if like is None:
         return cute.math.fma(*map(Float32, inputs))
     return cute.math.fma(
-        *(each if isinstance(each, Vector) else cute.full_like(like, Float32(each)) for each in inputs)
+        *(each if isinstance(each, cute.TensorSSA) else cute.full_like(like, Float32(each)) for each in inputs)
     )
 
 
@@ -62,7 +65,11 @@ def sigmoid(a: Float32) -> Float32:
 def rounded(a: Value, dtype: str) -> Value:
     if dtype not in HALVES:
         return a
-    return unpack(pack(a, dtype), dtype) if isinstance(a, Vector) else rounded(vector_of([a, a]), dtype)[0]
+    return (
+        unpack(pack(a, dtype), dtype)
+        if isinstance(a, cute.TensorSSA)
+        else unpack(pack(vector_of([a, a]), dtype), dtype)[0]
+    )
 
 
 def thread_sum(vectors: list[Vector]) -> Float32:

@@ -1,6 +1,6 @@
 """Low-level: rows whose neighbours, not whose columns, are next to each other in memory: a norm over a channel axis.
 
-The block's lanes run along the rows, so that global accesses coalesce. Each thread moves a patch of one vector's columns
+The block's lanes run along the rows, so global accesses coalesce. Each thread moves a patch of one vector's columns
 by a run of rows, and transposes it in registers. In shared memory the tile is made of ordinary dense rows.
 """
 

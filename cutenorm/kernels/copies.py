@@ -1,6 +1,6 @@
 """The main path: aligned rows, moved by a tiled copy straight into registers or through a ring of shared memory.
 
-Every dtype is moved as 32-bit words. Given vectors of halves, the compiler would convert each one inside the branch that
+Every dtype is moved as 32-bit words. Given halves, the compiler would convert each one inside the branch that
 loads it, and the loads would then wait for each other.
 """
 

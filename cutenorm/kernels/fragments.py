@@ -121,7 +121,7 @@ class Fragments(Invariant):
 
     def vector(self, node: Node, row: Row, k: int, masked: bool = False) -> Vector:
         value = self.value(node, row, k)
-        if not isinstance(value, Vector):
+        if not isinstance(value, cute.TensorSSA):
             value = vector_of([value] * self.block.tiling.vector_size)
         return self.columns.masked(k, value) if masked and not is_zero_outside(node) else value
 
@@ -148,7 +148,7 @@ class Fragments(Invariant):
             else [packed_constant(term, dtype)] * (self.block.tiling.vector_size // 2)
             for term in numbers
         ]
-        return [packed_fma(*triple, dtype) for triple in zip(*inputs, strict=True)]
+        return [packed_fma(a, b, c, dtype) for a, b, c in zip(*inputs, strict=True)]
 
     def settle(self) -> None:
         """Computes each per-row value whose reductions have run, so that none is first made inside a loop."""

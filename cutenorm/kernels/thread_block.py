@@ -1,4 +1,4 @@
-"""What the forward and backward kernels share: a block's rows, a copy for each operand, and the copies started early."""
+"""What the forward and backward kernels share: a block's rows, a copy for each operand, and the prefetches."""
 
 from functools import partial
 

@@ -5,7 +5,7 @@ have ended, and then nobody should wait. So the first and the last block of a la
 block keeps to its timetable only if both did so at about the time that it did.
 """
 
-from cutlass import Float32, Int32, Uint32, const_expr, cute
+from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
 
 from .low_level import assembly
 from .thread_block import ThreadBlock
@@ -13,17 +13,15 @@ from .values import Index, Invariant, registers, select
 
 HEAD_START_NANOSECONDS = 3000.0  # what the prefetch and the ring hold; half of it took 1.5% longer
 TOGETHER_NANOSECONDS = 8000  # a paced launch takes longer than this, so the starts of the one before it do not count
-LOOKS = 3  # a block may look before the others have written, so it does so again before its next waits
-IN_STEP = -1
+LOOKS = 4  # a block may look before the others have written, so it looks at each of its first tiles
 
 # The two starts lie in a variable of the kernel's own. Launches that overlap can spoil them, which costs only the pace.
 DECLARE = ".global .align 8 .u32 launch_starts[2]; mov.u32 $0, %globaltimer_lo;"
-RECORD = "st.relaxed.gpu.global.u32 [launch_starts+OFFSET], $1; mov.u32 $0, 0;"
-READ = "ld.relaxed.gpu.global.u32 $0, [launch_starts+OFFSET];"
-
-
-def now() -> Int32:
-    return assembly("mov.u32 $0, %globaltimer_lo;", "=r", Int32)
+RECORD = "st.relaxed.gpu.global.u32 [launch_starts+{offset}], $1; mov.u32 $0, 0;"
+# Straight into the register that is read at the next tile, so that nothing waits for the load now.
+LOOK = (
+    "{{ .reg .pred due; setp.lt.u32 due, $2, {looks}; @due ld.relaxed.gpu.global.u32 $0, [launch_starts+{offset}]; }}"
+)
 
 
 class Timetable(Invariant):
@@ -33,36 +31,39 @@ class Timetable(Invariant):
         self.applies = block.target.throttled and block.tiling.stages > 0
         if self.applies:
             self.tile_nanoseconds, self.start = block.arguments["tile_nanoseconds"], assembly(DECLARE, "=r", Int32)
-            self.state = registers(1, Int32)  # how often the block has looked, or IN_STEP
+            self.starts, self.looks = registers(2, Int32), registers(1, Int32)
+            self.starts.fill(self.start + 2**30)
+            self.looks[0] = select(self.tile_nanoseconds > 0.0, Int32(0), LOOKS)
             self.record_start(block.thread.in_block == 0)
 
     @cute.jit
-    def record_start(self, leads: bool) -> None:
+    def record_start(self, leads: Boolean) -> None:
         (x, y, _), (width, height, _) = cute.arch.block_idx(), cute.arch.grid_dim()
         if leads & (x == 0) & (y == 0):
-            assembly(RECORD.replace("OFFSET", "0"), "=r,r", Int32, self.start)
+            assembly(RECORD.format(offset=0), "=r,r", Int32, self.start)
         if leads & (x == width - 1) & (y == height - 1):
-            assembly(RECORD.replace("OFFSET", "4"), "=r,r", Int32, self.start)
+            assembly(RECORD.format(offset=4), "=r,r", Int32, self.start)
 
-    def started_together(self) -> bool:
-        first, last = (assembly(READ.replace("OFFSET", offset), "=r", Int32) - self.start for offset in "04")
-        return (Uint32(first + TOGETHER_NANOSECONDS) < 2 * TOGETHER_NANOSECONDS) & (
-            Uint32(last + TOGETHER_NANOSECONDS) < 2 * TOGETHER_NANOSECONDS
-        )
+    def started_together(self) -> Boolean:
+        first, last = (Uint32(self.starts[index] - self.start + TOGETHER_NANOSECONDS) for index in range(2))
+        return (first < 2 * TOGETHER_NANOSECONDS) & (last < 2 * TOGETHER_NANOSECONDS)
 
-    def is_early(self, due: Uint32) -> bool:
-        """Elapsed time is unsigned, so a timer that is set back or forward ends the wait."""
-        return Uint32(now() - self.start) < due
+    def look(self) -> None:
+        for index in range(2):
+            text = LOOK.format(looks=LOOKS, offset=4 * index)
+            self.starts[index] = assembly(text, "=r,0,r", Int32, self.starts[index], self.looks[0])
+        self.looks[0] += 1
+
+    def elapsed(self) -> Uint32:
+        """It is unsigned, so a timer that is set back or forward ends a wait."""
+        return Uint32(assembly("mov.u32 $0, %globaltimer_lo;", "=r", Int32) - self.start)
 
     @cute.jit
     def wait_for(self, tile: Index) -> None:
         if const_expr(self.applies):
-            state = self.state
-            deadline = cute.math.fma(Float32(tile), self.tile_nanoseconds, Float32(-HEAD_START_NANOSECONDS))
-            due = assembly("cvt.rzi.u32.f32 $0, $1;", "=r,f", Uint32, deadline)  # a negative one becomes 0
-            if self.is_early(due):
-                if Uint32(state[0]) < LOOKS:
-                    state[0] = select(self.started_together(), Int32(IN_STEP), state[0] + 1)
-                if state[0] == IN_STEP:
-                    while self.is_early(due):
-                        pass
+            if self.started_together():
+                deadline = cute.math.fma(Float32(tile), self.tile_nanoseconds, Float32(-HEAD_START_NANOSECONDS))
+                due = assembly("cvt.rzi.u32.f32 $0, $1;", "=r,f", Uint32, deadline)  # a negative one becomes 0
+                while self.elapsed() < due:
+                    pass
+            self.look()

@@ -1,15 +1,15 @@
 """Values in registers. A plain Python number or bool stands for one that is known at compile time."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
-Index = Int32 | Int64 | int
-Predicate = Boolean | bool
-Scalar = Float32 | float
-Vector = cute.TensorSSA  # the fp32 values of 16 bytes of the normalised row
+Index: TypeAlias = Int32 | Int64 | int
+Predicate: TypeAlias = Boolean | bool
+Scalar: TypeAlias = Float32 | float
+Vector: TypeAlias = cute.TensorSSA  # the fp32 values of 16 bytes of the normalised row
 Words = Sequence[Int32]  # the same in their own dtype, as they are loaded and stored
 Item = TypeVar("Item")
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..dtypes import QUANT_BLOCK
 from ..formula.definition import Formula, Output
+from ..formula.graph import Node
 from ..formula.text import from_text
 from ..runtime.axes import Strided
 from ..runtime.device import Device
@@ -25,7 +26,7 @@ WHERE_IT_PAYS = -1
 
 
 class Request(NamedTuple):
-    """The arguments that follow the tensors in the private ops. DTensor's cache looks at those from the first int on."""
+    """The private ops' arguments after the tensors. DTensor's cache looks at those from the first int on."""
 
     dependent_launch: int  # 1, 0 or WHERE_IT_PAYS
     formula: str
@@ -84,10 +85,10 @@ class Evaluation(Operation):
         return index < len(self.formula.operands) and self.formula.operands[index].step == "element"
 
     def check_dtypes(self, tensors: Sequence[Tensor]) -> None:
-        ports = [*self.formula.operands, *self.formula.outputs]
+        ports: list[Node | Output] = [*self.formula.operands, *self.formula.outputs]
         for port, tensor in zip(ports, tensors, strict=False):
             check_choice(f"{port.name}'s dtype", tensor.dtype, [getattr(torch, str(port.dtype))])
-        for port in (*ports, *self.formula.nodes):
+        for port in ports + list[Node | Output](self.formula.nodes):
             if port.dtype == "float64":
                 check_choice(f"{port.name or 'a step'}'s dtype", torch.float64, float_dtypes(tensors[0]))
 

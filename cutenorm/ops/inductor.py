@@ -58,7 +58,7 @@ def define_lowerings(parts: Any) -> None:
 
     class KernelCall(parts.ExternKernel):
         def __init__(self, maker: str, tensors: Sequence[Any], examples: Sequence[Any], written: int = 0) -> None:
-            """`maker` is an expression for the function. It is called with `tensors`, then a buffer for each example."""
+            """`maker` is an expression for a function that takes `tensors`, then a buffer for each example."""
             inputs = self.unwrap_storage([self.realize_input(tensor) for tensor in tensors])
             nothing = parts.NoneLayout(device=inputs[0].get_device())
             super().__init__(None, nothing, inputs)

@@ -20,7 +20,7 @@ ops: Any = torch.ops.cutenorm
 
 REQUEST = "int dependent_launch, str formula, float[] numbers"
 SIGNATURE = f"(Tensor[] operands, {REQUEST}) -> Tensor[]"
-# An operand that is also a destination is passed once. `sources` says where each operand is, counted through both lists.
+# An operand that is also a destination is passed once. `sources` finds each operand, counting through both lists.
 INTO_SIGNATURE = f"(Tensor[] inputs, Tensor(a!)[] destinations, int[] sources, {REQUEST}) -> ()"
 
 

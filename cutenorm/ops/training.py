@@ -1,4 +1,4 @@
-"""What autograd needs of a formula: the forward that also makes the statistics, what to save, and the backward passes."""
+"""What autograd needs of a formula: a forward with statistics, what to save, and the backward passes."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
@@ -36,7 +36,7 @@ class Training:
         derived = self.derivation.backward([each is not None for each in incoming], needed, recompute)
         results = [-1 if index is None else index for index in (None, *derived.results)]
         return Backward(
-            derived.formula and self.operation_for(derived.formula), picker(derived.operands), picker(results)
+            self.operation_for(derived.formula) if derived.formula else None, picker(derived.operands), picker(results)
         )
 
 

@@ -61,7 +61,7 @@ def division_shift(size: int) -> int:
 
 @unguarded
 def division_magic(size: int) -> int:
-    """n // size == (magic * 2n) >> (64 + shift) for all n < 2^63 (Granlund and Montgomery, 1994). As a signed number."""
+    """n // size == (magic * 2n) >> (64 + shift) for all n < 2^63 (Granlund and Montgomery, 1994). Signed."""
     return 2 ** (63 + (size - 1).bit_length()) // size + 1 - 2**64
 
 

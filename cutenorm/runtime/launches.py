@@ -96,7 +96,7 @@ def norm_variant(formula: Formula, width: int, axes: MergedAxes, device: Device)
 def forward_schedule(
     formula: Formula, tensors: Sequence[Strided], shape: Sequence[int], values: Mapping[str, float], device: Device
 ) -> Schedule:
-    """`tensors` are the formula's operands and outputs, `shape` is that of its elements, and `values` has its numbers."""
+    """`tensors` are the formula's operands and outputs, `shape` that of its elements, and `values` its numbers."""
     axes = MergedAxes.of(shape[:-1], views_of(formula, tensors, shape))
     variant, tiling, axes = norm_variant(formula, int(shape[-1]), axes, device)
     blocks = ceil_div(axes.rows, tiling.tile_rows) * tiling.cluster

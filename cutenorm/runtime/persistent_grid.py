@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import NamedTuple
 
 from ..formula.definition import Formula
 from ..spec import Access, FinishSpec, Role
 from ..tiling import FINISH_COLUMNS, SCALAR_PITCH, Variant, ceil_div, padded_width
+from ..tuning.occupancy import limiting_shared_memory
 from ..tuning.pace import least_nanoseconds
 from .axes import MergedAxes, Strided, View
 from .device import Device
@@ -18,7 +18,8 @@ from .symbolic import larger, smaller
 MANY_STREAMS = 5
 
 
-class Sum(NamedTuple):
+@dataclass(frozen=True)
+class Sum:
     """An output that the finishing kernel adds up."""
 
     workspace: int  # which tensor of the launch holds its partial rows
@@ -76,7 +77,7 @@ def backward_schedule(
         time = least_nanoseconds(traffic(tensors[:inputs]), traffic(tensors[inputs:]), many, device.memory)
     values = {**axes.values(), **values, "tile_nanoseconds": time and time / tiles}
 
-    addresses, workspaces, sums = list(range(len(tensors))), [], []
+    addresses, workspaces, sums = list(range(len(tensors))), list[int](), list[Sum]()
     for index in summed:
         operand, rows = views[index].operand, math.prod(leading[index])
         is_wide = operand.access is not Access.SCALAR
@@ -88,7 +89,10 @@ def backward_schedule(
         workspaces.append(axes.segments * (most_splits if tiling.column_tiles == 1 else splits) * (pitch * per_block))
         count, dtype = axes.segments // rows * splits * per_block, formula.outputs[index - inputs].dtype
         sums.append(Sum(addresses[index], index, dtype, rows, count, width if is_wide else 1, pitch))
-    launches = [Launch(variant, (axes.segments * tiling.cluster, splits), addresses, values)]
+    # Where the segments leave some SMs idle, a launch that starts early would put two of its blocks on each of those.
+    leaves_idle = device.target.throttled and tiling.blocks_per_sm and axes.segments * most_splits < resident
+    shared_memory = limiting_shared_memory(tiling.blocks_per_sm, device.target) if leaves_idle else 0
+    launches = [Launch(variant, (axes.segments * tiling.cluster, splits), addresses, values, shared_memory)]
     return Schedule(launches + [finish_launch(sums, device)] if sums else launches, workspaces)
 
 

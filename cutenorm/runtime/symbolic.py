@@ -20,7 +20,8 @@ class Trace:
         self.constants: dict[str, object] = {}
         self.variables = 0
 
-    def variable(self, value: Any, inputs: tuple["Symbol", ...] = ()) -> "Symbol":
+    def variable(self, value: Any, inputs: tuple["Symbol", ...] = ()) -> Any:
+        """A symbol, which stands wherever its value could."""
         self.variables += 1
         return Symbol(self, f"v{self.variables}", value, inputs)
 
