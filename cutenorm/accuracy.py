@@ -3,12 +3,22 @@
 It shares nothing with the kernels or the CPU implementation. Gradients come from autograd.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda a: a,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+STEEPEST = 1.13  # no activation's first or second derivative is larger, apart from ReLU's step
 FEW_EPSILONS = 8 * torch.finfo(torch.float32).eps
 
 
@@ -38,7 +48,11 @@ def error_over_bound(actual: Tensor, expected: Expected) -> float:
 
 @dataclass(frozen=True)
 class Reference:
-    """A norm over the last axis. Its tensors are x, and any of residual, weight, bias, gate, dy and dsum."""
+    """A norm over the last axis. Its tensors are x, and any of residual, x_scale, weight, bias, gate, dy and dsum.
+
+    Two more have no gradient: "kept" is a dropout mask times 1 / (1 - p), and "stored" is the sum as the call returned
+    it. With a scale or dropout, either neighbour of a tie is a right sum, and the norm must be that of the one stored.
+    """
 
     center: bool
     eps: float
@@ -48,24 +62,30 @@ class Reference:
     gate_activation: str = "silu"
     gate_first: bool = False
     round_sum: bool = True
+    activation: str | None = None
 
     def evaluate(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         leaves = {name: tensor.detach().to(dtype).requires_grad_("dy" in tensors) for name, tensor in tensors.items()}
-        total = leaves["x"] + leaves.get("residual", 0)
-        if "residual" in tensors and self.round_sum:
+        kept, stored = (leaves.pop(name).detach() if name in leaves else None for name in ("kept", "stored"))
+        total = exact_total = leaves["x"] * leaves.get("x_scale", 1) * (1 if kept is None else kept) + leaves.get(
+            "residual", 0
+        )
+        if stored is not None:
+            total = stored + (total - total.detach())
+        elif "residual" in tensors and self.round_sum:
             stored_as = self.residual_dtype or torch.promote_types(tensors["x"].dtype, tensors["residual"].dtype)
             stored = (tensors["x"].float() + tensors["residual"].float()).to(stored_as)
-            total = stored.detach().to(dtype) + (total - total.detach())
-        activation = torch.nn.functional.silu if self.gate_activation == "silu" else torch.sigmoid
+            total = exact_total = stored.detach().to(dtype) + (total - total.detach())
+        activation = F.silu if self.gate_activation == "silu" else torch.sigmoid
         factor = activation(leaves["gate"]) if "gate" in leaves else 1.0
         u = total * factor if self.gate_first else total
         mean = u.mean(-1, keepdim=True) * self.center
         rstd = ((u - mean).square().mean(-1, keepdim=True) + self.eps).rsqrt()
         n = (u - mean) * rstd
         rounded_n = n.detach().to(self.round_to or dtype).to(dtype) + (n - n.detach())
-        y = rounded_n * (leaves.get("weight", 1.0) + self.weight_offset) + leaves.get("bias", 0.0)
-        y = y if self.gate_first else y * factor
-        results = {"y": y, "sum": total, "mean": mean, "rstd": rstd, "n": n}
+        a = rounded_n * (leaves.get("weight", 1.0) + self.weight_offset) + leaves.get("bias", 0.0)
+        y = ACTIVATIONS[self.activation](a) * (1.0 if self.gate_first else factor)
+        results = {"y": y, "sum": exact_total, "mean": mean, "rstd": rstd, "n": n, "a": a}
         if "dy" in leaves:
             loss = (y * leaves.pop("dy")).sum() + (total * leaves.pop("dsum", 0.0)).sum()
             results |= zip(
@@ -92,19 +112,30 @@ class Reference:
                 n_error + (n + n_error).to(self.round_to).double() - (n - n_error).to(self.round_to).double()
             )
         a_error = rounded_error * weight + FEW_EPSILONS * size.get("bias", 0.0)
+        slope, slope_error = 1.0, torch.zeros_like(a_error)
+        if self.activation:
+            a, slope = exact["a"].abs(), STEEPEST
+            slope_error = (
+                (a <= a_error).double() if self.activation == "relu" else slope * a_error + FEW_EPSILONS * (1 + a)
+            )
+            a_error = slope * a_error + FEW_EPSILONS * a
+        scale = size.get("x_scale", 1.0) * size.get("kept", 1.0)
         margins = {
             "y": a_error * after,
-            "sum": FEW_EPSILONS * total,
+            "sum": FEW_EPSILONS * (size["x"] * scale + size.get("residual", 0.0) if "stored" in size else total),
             "mean": FEW_EPSILONS * row_mean(u),
             "rstd": FEW_EPSILONS * rstd,
         }
         if "dy" in size:
-            da = size["dy"] * after
-            dn = da * weight
-            du_error = FEW_EPSILONS * (dn + row_mean(dn) * self.center) + n_error * row_mean(dn * n.abs())
-            du_error = (du_error + n.abs() * row_mean(dn * n_error)) * rstd
-            margins["dx"] = margins["dresidual"] = du_error * before + FEW_EPSILONS * size.get("dsum", 0.0)
-            margins["dweight"], margins["dbias"] = da * rounded_error, da * FEW_EPSILONS
+            da, da_error = size["dy"] * after * slope, size["dy"] * after * slope_error
+            dn, dn_error = da * weight, (FEW_EPSILONS * da + da_error) * weight
+            du_error = dn_error + row_mean(dn_error) * self.center + n_error * row_mean(dn * n.abs())
+            du_error = (du_error + n.abs() * row_mean(dn * n_error + da_error * weight * n.abs())) * rstd
+            margins["dresidual"] = du_error * before + FEW_EPSILONS * size.get("dsum", 0.0)
+            margins["dx"] = margins["dresidual"] * scale
+            margins["dx_scale"] = margins["dresidual"] * size["x"] * size.get("kept", 1.0)
+            margins["dweight"] = da * rounded_error + da_error * n.abs()
+            margins["dbias"] = da * FEW_EPSILONS + da_error
             if gate is not None:
                 margins["dgate"] = (du_error * total if self.gate_first else size["dy"] * a_error) * (1 + gate)
         return {name: margin.sum_to_size(exact[name].shape) for name, margin in margins.items() if name in exact}

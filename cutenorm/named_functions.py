@@ -19,19 +19,39 @@ Scale = str | float | Tensor
 SMALLEST_PEAK = 1e-30
 
 
+def checked_axis(dim: int, x: Tensor) -> int:
+    if not isinstance(dim, Integral) or isinstance(dim, bool) or not -x.dim() <= dim < x.dim():
+        raise IndexError(f"dim must be one of x's {x.dim()} axes, not {dim!r}")
+    return int(dim)
+
+
+def branch(x: Tensor, x_scale: Tensor | None, dropout_p: float, dim: int = -1) -> tuple[Tensor | None, ...]:
+    """x_scale, and two keys for each row's dropout mask. torch draws those, so they follow its generator."""
+    if isinstance(dropout_p, float | int) and dropout_p == 0:
+        return (x_scale,)
+    check_number("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
+    check_tensors(["x"], [x])
+    dim = checked_axis(dim, x)
+    if x.shape[dim] == 0:
+        return (x_scale,)
+    first_column = x.detach().narrow(dim, 0, 1)
+    both = first_column.expand(2, *first_column.shape)
+    return x_scale, *torch.rand_like(both, dtype=torch.float32, memory_format=torch.contiguous_format).unbind()
+
+
 def norm_along(dim: int, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Sequence[Tensor]:
     """Any other axis is moved to the end, and back. These are views: the kernels follow the strides."""
     if type(dim) is int and dim == -1:
         return call(describe_norm, options, tensors)
     check_tensors(TENSORS, tensors)
     x = tensors[0]
-    if not isinstance(dim, Integral) or isinstance(dim, bool) or not -x.dim() <= dim < x.dim():
-        raise IndexError(f"dim must be one of x's {x.dim()} axes, not {dim!r}")
-    dim, moved = int(dim), []
+    dim, moved = checked_axis(dim, x), []
     for name, tensor in zip(TENSORS, tensors, strict=False):
         if tensor is not None and name in ("weight", "bias"):
             check_broadcasts(name, tensor.shape, "x", x.shape, dim)
-        elif tensor is not None:
+        elif tensor is not None and name in ("residual", "gate"):
             check_shape(name, tensor.shape, "x", x.shape)
         if tensor is not None and tensor.dim() > 1:
             tensor = tensor[(None,) * (x.dim() - tensor.dim())].movedim(dim, -1)
@@ -42,52 +62,51 @@ def norm_along(dim: int, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> 
 def rmsnorm(
     x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, bias: Tensor | None = None,
     weight_offset: float = 0.0, round_to: DType = None, out_dtype: DType = None, dim: int = -1,
-    gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+    gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False, activation: str | None = None,
 ) -> Tensor:  # fmt: skip
     """y = n * (weight + weight_offset) + bias, where n = x / sqrt(mean(x^2) + eps) along `dim`.
 
-    `round_to` rounds n before the weight meets it. `gate` multiplies y (x, with `gate_first`) by its SiLU or sigmoid.
+    `round_to` rounds n before the weight meets it, and `activation` follows the bias. `gate` multiplies y (x, with
+    `gate_first`) by its SiLU or sigmoid.
     """
-    options = (False, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first)
+    options = (False, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first, activation)
     return norm_along(dim, (x, None, weight, bias, gate, None), options)[0]
 
 
 def layernorm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
     weight_offset: float = 0.0, round_to: DType = None, out_dtype: DType = None, dim: int = -1,
-    gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+    gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False, activation: str | None = None,
 ) -> Tensor:  # fmt: skip
     """y = n * (weight + weight_offset) + bias, where n = (x - mean(x)) / sqrt(var(x) + eps) along `dim`."""
-    options = (True, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first)
+    options = (True, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first, activation)
     return norm_along(dim, (x, None, weight, bias, gate, None), options)[0]
 
 
 def add_rmsnorm(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, residual_dtype: DType = None,
-    bias: Tensor | None = None, weight_offset: float = 0.0, round_to: DType = None, out_dtype: DType = None,
-    dim: int = -1, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+    x: Tensor, residual: Tensor | None, weight: Tensor | None = None, eps: float = 1e-6, *,
+    residual_dtype: DType = None, bias: Tensor | None = None, weight_offset: float = 0.0, round_to: DType = None,
+    out_dtype: DType = None, dim: int = -1, gate: Tensor | None = None, gate_activation: str = "silu",
+    gate_first: bool = False, activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(rmsnorm(h), h), where h = x + residual, as it is stored in `residual_dtype`."""
-    options = (False, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first)
-    y, total = norm_along(dim, (x, required(residual), weight, bias, gate, None), options)
+    """(rmsnorm(h), h), where h = residual + dropout(x * x_scale), as it is stored in `residual_dtype`."""
+    options = (False, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first, activation)
+    tensors = (x, residual, weight, bias, gate, None, *branch(x, x_scale, dropout_p, dim))
+    y, total = norm_along(dim, tensors, (*options, True, dropout_p))
     return y, total
 
 
 def add_layernorm(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
+    x: Tensor, residual: Tensor | None, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
     residual_dtype: DType = None, weight_offset: float = 0.0, round_to: DType = None, out_dtype: DType = None,
     dim: int = -1, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+    activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(layernorm(h), h), where h = x + residual, as it is stored in `residual_dtype`."""
-    options = (True, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first)
-    y, total = norm_along(dim, (x, required(residual), weight, bias, gate, None), options)
+    """(layernorm(h), h), where h = residual + dropout(x * x_scale), as it is stored in `residual_dtype`."""
+    options = (True, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first, activation)
+    tensors = (x, residual, weight, bias, gate, None, *branch(x, x_scale, dropout_p, dim))
+    y, total = norm_along(dim, tensors, (*options, True, dropout_p))
     return y, total
-
-
-def required(residual: Tensor | None) -> Tensor:
-    if residual is None:
-        raise TypeError("residual must be a tensor, not None")
-    return residual
 
 
 def check_normalized_shape(shape: tuple[int, ...], name: str, x: Tensor, weight: Any, bias: Any) -> None:
@@ -141,31 +160,33 @@ def native_layer_norm(
     return y, mean, rstd
 
 
-def quantised(tensors: tuple[Any, ...], scale: Scale, options: Options) -> tuple[Any, ...]:
-    """(q, scale), and then the sum if there is a residual."""
+def quantised(tensors: tuple[Any, ...], scale: Scale, options: Options, later: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+    """(q, scale), and then the sum of an add variant. `tensors` come before the scale, and `later` after it."""
     if isinstance(scale, Tensor):
         if scale.numel() != 1 or scale.dtype != torch.float32:
             raise ValueError(f"scale must hold one float32, not {tuple(scale.shape)} of {scale.dtype}")
         single = scale.view(()) if scale.dim() > 1 else scale
-        q, *total = call(describe_norm, options._replace(scaling="tensor"), (*tensors, single))
+        q, *total = call(describe_norm, options._replace(scaling="tensor"), (*tensors, single, *later))
         return q, scale, *total
     if isinstance(scale, str):
         check_choice("scale", scale, ("token", "block"))
         options = options._replace(scaling=scale, scale_number=SMALLEST_PEAK)
-        q, *total, scales = call(describe_norm, options, (*tensors, None))
+        q, *total, scales = call(describe_norm, options, (*tensors, None, *later))
         return q, scales.flatten(0, -2) if scales.dim() > 1 else scales[None], *total
     check_number("scale", scale)
-    q, *total, scales = call(describe_norm, options._replace(scaling="number", scale_number=scale), (*tensors, None))
+    q, *total, scales = call(
+        describe_norm, options._replace(scaling="number", scale_number=scale), (*tensors, None, *later)
+    )
     return q, scales, *total
 
 
 def rmsnorm_quant(
     x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, dtype: torch.dtype = torch.float8_e4m3fn,
     scale: Scale = "token", bias: Tensor | None = None, weight_offset: float = 0.0, round_to: DType = None,
-    gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+    gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False, activation: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """(q, scale), where q * scale stands for rmsnorm(x). `scale` is a number, a tensor, "token" or "block"."""
-    options = Options(False, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first)
+    options = Options(False, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first, activation)
     return quantised((x, None, weight, bias, gate), scale, options)
 
 
@@ -173,29 +194,33 @@ def layernorm_quant(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
     dtype: torch.dtype = torch.float8_e4m3fn, scale: Scale = "token", weight_offset: float = 0.0,
     round_to: DType = None, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
+    activation: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """(q, scale), where q * scale stands for layernorm(x)."""
-    options = Options(True, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first)
+    options = Options(True, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first, activation)
     return quantised((x, None, weight, bias, gate), scale, options)
 
 
 def add_rmsnorm_quant(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *,
+    x: Tensor, residual: Tensor | None, weight: Tensor | None = None, eps: float = 1e-6, *,
     dtype: torch.dtype = torch.float8_e4m3fn, scale: Scale = "token", residual_dtype: DType = None,
     bias: Tensor | None = None, weight_offset: float = 0.0, round_to: DType = None, gate: Tensor | None = None,
-    gate_activation: str = "silu", gate_first: bool = False,
+    gate_activation: str = "silu", gate_first: bool = False, activation: str | None = None,
+    x_scale: Tensor | None = None, dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """(q, scale, h), where h = x + residual and q * scale stands for rmsnorm(h)."""
+    """(q, scale, h), where h = residual + dropout(x * x_scale) and q * scale stands for rmsnorm(h)."""
     options = Options(False, eps, weight_offset, round_to, dtype, residual_dtype, gate_activation, gate_first)
-    return quantised((x, required(residual), weight, bias, gate), scale, options)
+    options = options._replace(activation=activation, returns_sum=True, dropout_p=dropout_p)
+    return quantised((x, residual, weight, bias, gate), scale, options, branch(x, x_scale, dropout_p))
 
 
 def add_layernorm_quant(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
+    x: Tensor, residual: Tensor | None, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
     dtype: torch.dtype = torch.float8_e4m3fn, scale: Scale = "token", residual_dtype: DType = None,
     weight_offset: float = 0.0, round_to: DType = None, gate: Tensor | None = None, gate_activation: str = "silu",
-    gate_first: bool = False,
+    gate_first: bool = False, activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """(q, scale, h), where h = x + residual and q * scale stands for layernorm(h)."""
+    """(q, scale, h), where h = residual + dropout(x * x_scale) and q * scale stands for layernorm(h)."""
     options = Options(True, eps, weight_offset, round_to, dtype, residual_dtype, gate_activation, gate_first)
-    return quantised((x, required(residual), weight, bias, gate), scale, options)
+    options = options._replace(activation=activation, returns_sum=True, dropout_p=dropout_p)
+    return quantised((x, residual, weight, bias, gate), scale, options, branch(x, x_scale, dropout_p))

@@ -10,22 +10,19 @@ from .dtypes import QUANT_MAX, dtype_name
 from .formula import steps
 from .formula.definition import Formula, Output
 from .formula.graph import Node, number, operand
+from .formula.philox import LEVELS
 from .formula.steps import STEPS, rounded
 from .formula.text import to_text
 from .ops.checks import QUANTISED, check_choice, check_number, check_tensors, float_dtypes
 from .ops.evaluation import WHERE_IT_PAYS, Request
 from .torch_private import constant_under_dynamo
 
-# A call's tensors, in this order. The last four are destinations, and may be left off.
-BROADCASTS = {
-    "x": "element",
-    "residual": "element",
-    "weight": "column",
-    "bias": "column",
-    "gate": "element",
-    "scale": "row",
-}
-TENSORS = (*BROADCASTS, "out", "residual", "block_scale", "normed_out")
+# A call's tensors, in this order. Those at the end may be left off.
+OPERANDS = ("x", "residual", "weight", "bias", "gate", "scale", "x_scale", "first key", "second key")
+DESTINATIONS = ("out", "sum", "scales", "normed")
+TENSORS = (*OPERANDS, "out", "residual", "block_scale", "normed_out")  # as errors name them
+BROADCASTS = {"x": "element", "residual": "element", "gate": "element", "weight": "column", "bias": "column"}
+ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu")
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
 
@@ -38,6 +35,9 @@ class Options(NamedTuple):
     residual_dtype: torch.dtype | None = None
     gate_activation: str = "silu"
     gate_first: bool = False
+    activation: str | None = None
+    returns_sum: bool = False  # even with no residual
+    dropout_p: float = 0.0
     order: tuple[int, ...] | None = None  # y's axes as they lie in memory, outermost first; None follows x
     statistics: bool = False  # whether the mean (where there is one) and rstd are outputs
     scaling: str | None = None  # where out_dtype is an 8-bit one: "number", "tensor", "token" or "block"
@@ -48,22 +48,41 @@ class Options(NamedTuple):
     names: tuple[str, ...] = TENSORS  # what the caller calls its tensors
 
 
-def norm_formula(options: Options, dtypes: Sequence[str | None]) -> Formula:
+def with_destinations(operands: tuple[Any, ...], *destinations: Any) -> tuple[Any, ...]:
+    return *operands, *[None] * (len(OPERANDS) - len(operands)), *destinations
+
+
+def renamed(**names: str) -> tuple[str, ...]:
+    """For Options.names."""
+    return tuple(names.get(name, name) for name in TENSORS)
+
+
+def norm_formula(options: Options, dtypes: Sequence[str | None], x_scale: str = "column") -> Formula:
     """The outputs are y or its codes, then those that there are of: the sum, mean, rstd, the scales, y beside codes."""
-    names = dict(zip((*BROADCASTS, "out", "sum", "scales", "normed"), options.names, strict=True))
-    given = dict(zip(names, dtypes, strict=False))
-    tensors = {key: operand(names[key], kind, dtype) for key, kind in BROADCASTS.items() if (dtype := given[key])}
-    eps, offset, scale_number = numbers = number("eps"), number("weight_offset"), number("scale number")
+    names = dict(zip((*OPERANDS, *DESTINATIONS), options.names, strict=True))
+    given = {key: dtype for key, dtype in zip(names, dtypes, strict=False) if dtype}
+    broadcasts = BROADCASTS | {"x_scale": x_scale}
+    tensors = {key: operand(names[key], broadcasts.get(key, "row"), given[key]) for key in OPERANDS if key in given}
+    numbers = tuple(map(number, ("eps", "weight_offset", "scale number", "threshold", "kept scale")))
+    eps, offset, scale_number, threshold, kept_scale = numbers
     working = "float64" if "float64" in dtypes else "float32"
 
     def round_to(value: Node, dtype: object) -> Node:
         return value if dtype is None or dtype_name(dtype) == working else rounded(value, dtype_name(dtype))
 
     u, others = tensors["x"], []
-    if "residual" in tensors:
-        promoted = torch.promote_types(*(getattr(torch, str(given[key])) for key in ("x", "residual")))
+    if options.returns_sum or "residual" in tensors:
+        factor = tensors.get("x_scale")
+        if "first key" in tensors:
+            u = steps.dropout(u * factor if factor else u, tensors["first key"], tensors["second key"], threshold)
+            factor = kept_scale
+        if "residual" in tensors:
+            u = steps.fma(u, factor, tensors["residual"]) if factor else u + tensors["residual"]
+        elif factor:
+            u = u * factor
+        promoted = torch.promote_types(*(getattr(torch, given.get(key, given["x"])) for key in ("x", "residual")))
         sum_dtype = given.get("sum") or dtype_name(options.residual_dtype or promoted)
-        u = round_to(u + tensors["residual"], sum_dtype if options.round_sum else None)
+        u = round_to(u, sum_dtype if options.round_sum else None)
         others.append(Output(names["sum"], u, sum_dtype, like=0))
     factor = STEPS[options.gate_activation](tensors["gate"]) if "gate" in tensors else None
     u = u * factor if factor and options.gate_first else u
@@ -74,6 +93,7 @@ def norm_formula(options: Options, dtypes: Sequence[str | None]) -> Formula:
         y = steps.fma(y, weight, tensors["bias"]) if "bias" in tensors else y * weight
     elif "bias" in tensors:
         y = y + tensors["bias"]
+    y = STEPS[options.activation](y) if options.activation else y
     y = y * factor if factor and not options.gate_first else y
 
     if options.statistics:
@@ -94,40 +114,38 @@ def norm_formula(options: Options, dtypes: Sequence[str | None]) -> Formula:
             others.append(Output(names["normed"], normed, normed_dtype))
         y = steps.quantise(y, scale)
     first = Output(names["out"], y, out_dtype, like=0, order=options.order)
-    return Formula(tuple(tensors.values()), numbers, (first, *others))
+    return Formula(tuple(tensors.values()), numbers[: 5 if "first key" in tensors else 3], (first, *others))
 
 
 @lru_cache(maxsize=4096)
-def checked_text(
-    fields: tuple[Any, ...], dtypes: tuple[torch.dtype | None, ...], floats: tuple[torch.dtype, ...]
-) -> str:
-    options = Options(*fields)
-    for name, dtype in zip(options.names[: len(BROADCASTS) - 1], dtypes, strict=False):
-        if dtype:
-            check_choice(f"{name}'s dtype", dtype, floats)
-    if options.weight_offset and not dtypes[TENSORS.index("weight")]:
+def checked_text(fields: tuple[Any, ...], dtypes: tuple[Any, ...], floats: tuple[Any, ...], x_scale: str) -> str:
+    options, given = Options(*fields), dict(zip((*OPERANDS, *DESTINATIONS), dtypes, strict=False))
+    for key, name in zip(OPERANDS, options.names, strict=False):
+        if given.get(key):
+            check_choice(f"{name}'s dtype", given[key], floats)
+    if options.weight_offset and not given["weight"]:
         raise ValueError("weight_offset is added to the weight, but weight is None")
-    out, _, block_scale, normed_out = (*dtypes[len(BROADCASTS) :], None, None, None, None)[:4]
-    if out:
-        check_choice(f"{options.names[len(BROADCASTS)]}'s dtype", out, QUANTISED if options.scaling else floats)
+    if given.get("out"):
+        check_choice(f"{options.names[len(OPERANDS)]}'s dtype", given["out"], QUANTISED if options.scaling else floats)
     elif options.scaling:
         check_choice("dtype", options.out_dtype, QUANTISED)
     else:
         check_choice("out_dtype", options.out_dtype, (None, *floats))
     check_choice("round_to", options.round_to, (None, *floats))
     check_choice("residual_dtype", options.residual_dtype, (None, *floats))
+    check_choice("activation", options.activation, ACTIVATIONS)
     check_choice("gate_activation", options.gate_activation, ("silu", "sigmoid"))
-    check_choice("block_scale's dtype", block_scale or torch.float32, [torch.float32])
-    check_choice("normed_out's dtype", normed_out or torch.float32, floats)
-    return to_text(norm_formula(options, [dtype_name(dtype) if dtype else None for dtype in dtypes]))
+    check_choice("block_scale's dtype", given.get("scales") or torch.float32, [torch.float32])
+    check_choice("normed_out's dtype", given.get("normed") or torch.float32, floats)
+    return to_text(norm_formula(options, [dtype_name(dtype) if dtype else None for dtype in dtypes], x_scale))
 
 
 @constant_under_dynamo
-def formula_text(fields: tuple[Any, ...], dtypes: tuple[Any, ...], floats: tuple[torch.dtype, ...]) -> str:
+def formula_text(*arguments: Any) -> str:
     try:
-        return checked_text(fields, dtypes, floats)
+        return checked_text(*arguments)
     except TypeError:  # perhaps an option that cannot be hashed, which the checks then name
-        return checked_text.__wrapped__(fields, dtypes, floats)
+        return checked_text.__wrapped__(*arguments)
 
 
 def describe_norm(leading_fields: tuple[Any, ...], given: Sequence[Any]) -> Request:
@@ -140,9 +158,17 @@ def describe_norm(leading_fields: tuple[Any, ...], given: Sequence[Any]) -> Requ
         check_number("scale", options.scale_number, SMALLEST_NORMAL)
     # The numbers are passed at launch, so the text does not depend on them.
     offset = 1.0 if options.weight_offset != 0 else 0.0
-    fields = tuple(
-        options._replace(center=bool(options.center), eps=0.0, weight_offset=offset, scale_number=0.0, least_eps=0.0)
+    blanked = options._replace(
+        center=bool(options.center), eps=0.0, weight_offset=offset, scale_number=0.0, least_eps=0.0, dropout_p=0.0
     )
-    text = formula_text(fields, tuple([None if each is None else each.dtype for each in given]), float_dtypes(given[0]))
-    dependent = WHERE_IT_PAYS if options.dependent_launch is None else int(options.dependent_launch)
-    return Request(dependent, text, (options.eps, options.weight_offset, options.scale_number))
+    x, x_scale, key, _ = given[0], *(*given, None, None, None)[OPERANDS.index("x_scale") : len(OPERANDS)]
+    per_row = x_scale is not None and (x_scale.dim() == 0 or (x_scale.shape[-1] == 1 and x.shape[-1:] != (1,)))
+    dtypes = tuple([None if each is None else each.dtype for each in given])
+    text = formula_text(tuple(blanked), dtypes, float_dtypes(x), "row" if per_row else "column")
+    numbers: tuple[float, ...] = (options.eps, options.weight_offset, options.scale_number)
+    if key is not None:
+        numbers += (
+            (options.dropout_p * LEVELS + 0.5) // 1,
+            1 / (1 - options.dropout_p) if options.dropout_p < 1 else 0.0,
+        )
+    return Request(WHERE_IT_PAYS if options.dependent_launch is None else int(options.dependent_launch), text, numbers)

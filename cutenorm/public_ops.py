@@ -10,11 +10,13 @@ KEYWORDS = (
 )
 RMS = f"Tensor? weight=None, float eps=1e-06, *, Tensor? bias=None, {KEYWORDS}"
 LAYER = f"Tensor? weight=None, Tensor? bias=None, float eps=1e-05, *, {KEYWORDS}"
+ACTIVATION = "str? activation=None"
+ADD = f"ScalarType? residual_dtype=None, {ACTIVATION}, Tensor? x_scale=None, float dropout_p=0.0"
 SIGNATURES = {
-    "rmsnorm": f"(Tensor x, {RMS}) -> Tensor",
-    "layernorm": f"(Tensor x, {LAYER}) -> Tensor",
-    "add_rmsnorm": f"(Tensor x, Tensor residual, {RMS}, ScalarType? residual_dtype=None) -> (Tensor, Tensor)",
-    "add_layernorm": f"(Tensor x, Tensor residual, {LAYER}, ScalarType? residual_dtype=None) -> (Tensor, Tensor)",
+    "rmsnorm": f"(Tensor x, {RMS}, {ACTIVATION}) -> Tensor",
+    "layernorm": f"(Tensor x, {LAYER}, {ACTIVATION}) -> Tensor",
+    "add_rmsnorm": f"(Tensor x, Tensor? residual, {RMS}, {ADD}) -> (Tensor, Tensor)",
+    "add_layernorm": f"(Tensor x, Tensor? residual, {LAYER}, {ADD}) -> (Tensor, Tensor)",
     "native_layer_norm": (
         "(Tensor x, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)"
     ),

@@ -14,7 +14,7 @@ from .formula.text import to_text
 from .ops.calls import already_described, call
 from .ops.evaluation import WHERE_IT_PAYS, evaluation
 from .ops.library import define_composite
-from .options import Options, describe_norm, norm_formula
+from .options import Options, describe_norm, norm_formula, with_destinations
 
 FORWARD = (
     "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? gate, Tensor? scale, int center, float eps, "
@@ -38,8 +38,10 @@ INTO = (
 def norm_forward(*arguments: Any) -> tuple[Any, ...]:
     """Gives y, the sum, mean, rstd and the scales, with None for those that the call does not have."""
     *tensors, scale = arguments[:6]
-    options = Options(*arguments[6:])
-    options = options._replace(order=tuple(options.order) if options.order else None)
+    order, statistics, scaling, scale_number = arguments[14:]
+    options = Options(*arguments[6:14])._replace(
+        order=tuple(order) if order else None, statistics=statistics, scaling=scaling, scale_number=scale_number
+    )
     outputs = iter(call(describe_norm, options, (*tensors, scale if scale is None else scale.view(()))))
     has_scales = options.scaling not in (None, "tensor")
     present = (True, tensors[1] is not None, options.statistics and options.center, options.statistics, has_scales)
@@ -53,7 +55,7 @@ def norm_into(*arguments: Any) -> None:
     options = Options(center, eps, weight_offset, scaling=scaling, scale_number=scale_number, round_sum=False)
     x, scale = out if x is None else x, scale if scale is None else scale.view(())
     block_scale = block_scale if block_scale is None else block_scale.t()[: x.shape[0]]
-    tensors = (x, residual, weight, bias, None, scale, out, residual, block_scale, normed_out)
+    tensors = with_destinations((x, residual, weight, bias, None, scale), out, residual, block_scale, normed_out)
     call(describe_norm, options._replace(dependent_launch=dependent_launch), tensors)
 
 
@@ -62,7 +64,7 @@ def norm_backward(*arguments: Any) -> tuple[Any, ...]:
     x, dy, dsum, weight, bias, gate, mean, rstd = arguments[:8]
     bias_axes, weight_offset, round_to, activation, gate_first, *dtypes = arguments[8:]
     options = Options(
-        mean is not None, 0.0, weight_offset, round_to, dy.dtype, None, activation, gate_first, None, True
+        mean is not None, 0.0, weight_offset, round_to, dy.dtype, None, activation, gate_first, statistics=True
     )
     bias_dtype = dtypes[3] if bias is None else bias.dtype  # the bias is passed only where a gradient depends on it
     given = [x.dtype, None, None if weight is None else weight.dtype, bias_dtype, None if gate is None else gate.dtype]

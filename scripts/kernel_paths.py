@@ -93,6 +93,7 @@ def calls(device: str) -> Iterator[Callable[[], Any]]:
     for rows, width in ((40, 256), (3, 16392)):  # sums along rows and over them, of columns and of single numbers
         rows_like = [new(2, rows, width) for _ in range(2)]
         yield partial(train, two_norms, *rows_like, new(width), new(2, rows, 1), new(2, 1, 1, dtype=FP32))
+    yield partial(add, new(9, 264), new(9, 264), new(264), x_scale=new(264), activation="gelu")
     yield partial(layer, new(7, 512), new(7, 512), new(7, 512))  # parameters for each row, whose gradients need no sum
     for dtype in (torch.int8, torch.float16, FP32):
         yield from (

@@ -58,6 +58,7 @@ ELSEWHERE = {
     "peak",
     "block_peak",
     "quantise",
+    "dropout",
 }
 
 

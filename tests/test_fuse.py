@@ -350,3 +350,13 @@ def test_bad_arguments_are_named(device):
         fuse(llama)(x, weight[:7])
     with pytest.raises(TypeError, match="function must be callable"):
         cutenorm.fuse(3)
+
+
+def test_a_transformers_module_as_it_is(device):
+    from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
+
+    x = tensors_for(device, grad=False)[0]
+    for module in (Gemma3RMSNorm(WIDTH), Qwen3RMSNorm(WIDTH)):
+        nn.init.normal_(module.to(device, BF16).weight)
+        assert_like_eager(fuse(module)(x), module(x))

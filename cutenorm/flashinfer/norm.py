@@ -11,7 +11,7 @@ from torch import Tensor
 from ..dtypes import QUANT_BLOCK
 from ..ops.calls import call
 from ..ops.checks import ShapeError, check_tensors
-from ..options import Options, describe_norm
+from ..options import Options, describe_norm, renamed, with_destinations
 
 __all__ = [
     "fused_add_rmsnorm",
@@ -26,9 +26,8 @@ __all__ = [
 ]
 
 SMALLEST_BLOCK_PEAK = 1e-4
-RMS_NAMES = ("input", "residual", "weight", "bias", "gate", "scale", "out", "residual", "block_scale", "normed_out")
-LAYER_NAMES = (*RMS_NAMES[:2], "gamma", "beta", *RMS_NAMES[4:])
-IN_PLACE_NAMES = (*RMS_NAMES[:6], "input", *RMS_NAMES[7:])
+RMS_NAMES, IN_PLACE_NAMES = renamed(x="input"), renamed(x="input", out="input")
+LAYER_NAMES = renamed(x="input", weight="gamma", bias="beta")
 
 
 def _options(eps: float, pdl: bool | None, offset: float = 0.0, names: tuple[str, ...] = RMS_NAMES) -> Options:
@@ -36,11 +35,11 @@ def _options(eps: float, pdl: bool | None, offset: float = 0.0, names: tuple[str
 
 
 def _rmsnorm(input: Tensor, weight: Tensor, out: Tensor | None, options: Options) -> Tensor:
-    return call(describe_norm, options, (input, None, weight, None, None, None, out))[0]
+    return call(describe_norm, options, with_destinations((input, None, weight), out))[0]
 
 
 def _add_in_place(input: Tensor, residual: Tensor, weight: Tensor, options: Options) -> None:
-    call(describe_norm, options, (input, _required(residual=residual), weight, None, None, None, input, residual))
+    call(describe_norm, options, with_destinations((input, _required(residual=residual), weight), input, residual))
 
 
 def _quantise(out: Tensor, operands: tuple[Any, ...], scale: Any, options: Options) -> None:
@@ -54,7 +53,7 @@ def _quantise(out: Tensor, operands: tuple[Any, ...], scale: Any, options: Optio
         options, scale = options._replace(scaling="tensor"), scale.view(()) if scale.dim() > 1 else scale
     else:
         options, scale = options._replace(scaling="number", scale_number=scale), None
-    call(describe_norm, options, (*operands, None, scale, _required(out=out), operands[1]))
+    call(describe_norm, options, with_destinations((*operands, None, scale), _required(out=out), operands[1]))
 
 
 def _required(**tensors: Tensor | None) -> Tensor:
@@ -170,7 +169,7 @@ def fused_add_rmsnorm_fp8_block_quant(
     expected = (input.shape[1] // QUANT_BLOCK, (input.shape[0] + 3) // 4 * 4)
     if block_scale.shape != expected:
         raise ShapeError(f"block_scale must have shape {expected}, not {tuple(block_scale.shape)}")
-    operands = (input, _required(residual=residual), weight, None, None, None)
+    operands = (input, _required(residual=residual), weight)
     destinations = (_required(out=out), residual, block_scale.t()[: input.shape[0]], _required(normed_out=normed_out))
     options = _options(eps, enable_pdl)._replace(scaling="block", scale_number=SMALLEST_BLOCK_PEAK)
-    call(describe_norm, options, operands + destinations)
+    call(describe_norm, options, with_destinations(operands, *destinations))

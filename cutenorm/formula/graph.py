@@ -49,7 +49,7 @@ interned: dict[tuple[object, ...], Node] = {}
 
 def node(step: str, *terms: Term, name: str = "", dtype: str | None = None, reduces: bool = False) -> Node:
     inputs = tuple(term if isinstance(term, Node) else literal(term) for term in terms)
-    is_wide = step in ("element", "column") or (not reduces and any(each.is_wide for each in inputs))
+    is_wide = step in ("element", "column", "dropout") or (not reduces and any(each.is_wide for each in inputs))
     return interned.setdefault((step, inputs, name, dtype), Node(step, inputs, name, dtype, reduces, is_wide))
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from ..dtypes import QUANT_BLOCK, holds_exactly
 from .graph import Node, Term, node, rewritten
+from .philox import dropout_in_torch
 
 STEPS: dict[str, "Step"] = {}
 
@@ -29,6 +30,8 @@ class Step:
     # Over a row: how the threads' shares are merged. `dsl` then makes one thread's share from its vectors.
     merge: Literal["sum", "moments", "max"] | None = None
     over_row: bool = False  # its definition ends in such a step, and so gives one value for the row
+    # Both forms get whole rows or vectors as the first input, and `dsl` also gets the vector's first column, last.
+    positional: bool = False
     zero_if: Callable[[Iterable[bool]], bool] | None = None  # `any` or `all` of its inputs are zero
     singular: bool = False  # finite inputs may give an infinity
     costly: bool = False  # it takes the special function unit
@@ -145,6 +148,11 @@ Step(
 Step("gelu", 1, definition=lambda a: a * 0.5 * (erf(a * math.sqrt(0.5)) + 1.0), is_torch_op=True)
 # (1 + tanh(z)) / 2 is sigmoid(2 z), which takes a third of the instructions.
 Step("gelu_tanh", 1, definition=lambda a: a * sigmoid(a * fma(a * a, 0.044715, 1.0) * math.sqrt(8 / math.pi)))
+# Zero where the element's 16 random bits are below `threshold`. The keys are per-row operands.
+dropout: Step = Step(
+    "dropout", 4, dsl=lambda dsl, *inputs: dsl.dropout(*inputs), torch=dropout_in_torch, positional=True,
+    derivative=lambda g, y, a, *mask: (dropout(g, *mask), None, None, None), zero_if=lambda zeros: next(iter(zeros)),
+)
 
 # Over a row.
 per_column = Step("per_column", 0, derivative=constant)  # 1 / width, which the evaluators know
@@ -173,7 +181,9 @@ length = Step(  # as in torch, a row of zeros gets no gradient
 
 # The norms. docs/training.md derives their gradients.
 rms_rstd = Step("rms_rstd", 2, definition=lambda u, eps: rsqrt(fma(squares(u), per_column(), eps)), over_row=True)
-layer_rstd = Step("layer_rstd", 2, definition=lambda u, eps: rsqrt(fma(deviations(u), per_column(), eps)), over_row=True)
+layer_rstd = Step(
+    "layer_rstd", 2, definition=lambda u, eps: rsqrt(fma(deviations(u), per_column(), eps)), over_row=True,
+)
 rms = Step(
     "rms", 2, definition=lambda u, eps: u * rms_rstd(u, eps),
     derivative=lambda dn, n, u, eps: (fma(n, -mean(dn * n), dn) * rms_rstd(u, eps), None),
@@ -189,7 +199,7 @@ peak = Step(
     derivative=constant, merge="max",
 )
 block_peak = Step(
-    "block_peak", 1, dsl=lambda dsl, a: dsl.block_peak(a),
+    "block_peak", 1, dsl=lambda dsl, a, column: dsl.block_peak(a), positional=True,
     torch=lambda a: a.unflatten(-1, (-1, QUANT_BLOCK)).abs().amax(-1).repeat_interleave(QUANT_BLOCK, -1),
     derivative=constant,
 )

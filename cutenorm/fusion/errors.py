@@ -1,6 +1,7 @@
 """What `fuse` raises, and its limits."""
 
 MOST_OPS, MOST_NORMS, MOST_REDUCTIONS, MOST_OPERANDS, MOST_OUTPUTS = 64, 2, 4, 8, 4
+MOST_WATCHED = 1024  # values that the function could read from closures, globals and attributes
 
 
 class FusionError(RuntimeError):

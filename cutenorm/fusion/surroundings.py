@@ -5,6 +5,7 @@ A trace holds only while the numbers and objects among them stay what they were.
 
 import dis
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -13,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .errors import MOST_WATCHED, check_limit
+
 SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device)
-LIBRARIES = ("torch", "math", "builtins", "numpy", "operator", "functools")  # whose globals do not change
-LONGEST_CONTAINER = 64
+LIBRARIES = {"torch", "numpy", "cutenorm", *sys.stdlib_module_names}  # whose globals are taken to stay as they are
+LONGEST_CONTAINER = 64  # in a longer one, only the keys that the code mentions are watched
 Reader = Callable[[], Any]
 
 
@@ -79,6 +82,7 @@ class Surroundings:
         return True
 
     def watch(self, name: str, read: Reader) -> None:
+        check_limit(len(self.settings) + len(self.objects) + len(self.tensors), MOST_WATCHED, "values from outside")
         value = read()
         if isinstance(value, Tensor):
             self.tensors.append(read)
@@ -90,7 +94,7 @@ class Surroundings:
             self.visit(value)
 
     def visit(self, value: Any) -> None:
-        if id(value) in self.seen:
+        if value is None or id(value) in self.seen:
             return
         self.seen.add(id(value))
         if isinstance(value, MethodType):
@@ -99,11 +103,8 @@ class Surroundings:
         elif isinstance(value, partial):
             for each in (value.func, value.args, value.keywords):
                 self.visit(each)
-        elif isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("cutenorm."):
-            self.visit(getattr(value, "__wrapped__", ()))  # another fused function
         elif isinstance(value, FunctionType):
-            if not is_library(value):
-                self.visit_function(value)
+            self.visit_function(value)
         elif isinstance(value, dict | list | tuple):
             self.settings.append((lambda: len(value), len(value)))
             keys = list(value) if isinstance(value, dict) else range(len(value))
@@ -116,8 +117,12 @@ class Surroundings:
         if not isinstance(function, FunctionType) or (function, "code") in self.seen:
             return
         self.seen.add((function, "code"))
-        code = list(instructions(function.__code__))
+        self.visit(getattr(function, "__wrapped__", None))  # a decorated function, such as another fused one
+        in_library = function.__globals__.get("__name__", "").partition(".")[0] in LIBRARIES
+        code = list(instructions(function.__code__)) if function.__name__ == "forward" or not in_library else []
         self.attributes |= {each.argval for each in code if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+        if in_library:
+            return
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self.watch(name, cell_reader(cell))
         for name in dict.fromkeys(each.argval for each in code if each.opname == "LOAD_GLOBAL"):
@@ -132,14 +137,9 @@ class Surroundings:
         if isinstance(declared, property | staticmethod | classmethod):
             self.visit_function(declared.fget if isinstance(declared, property) else declared.__func__)
         elif isinstance(declared, FunctionType) and name not in getattr(holder, "__dict__", ()):
-            if name == "forward" or not is_library(declared):
-                self.visit_function(declared)
-        elif name == "_modules" and not isinstance(holder, torch.nn.Sequential | torch.nn.ModuleList):
-            return
-        elif (
-            not name.startswith("__")
-            and hasattr(holder, name)
-            and not inspect.isroutine(declared)
-            or name in getattr(holder, "__dict__", ())
-        ):
+            self.visit_function(declared)
+        elif name == "_modules":
+            if isinstance(holder, torch.nn.Sequential | torch.nn.ModuleList):  # their code names no child
+                self.watch(name, attribute_reader(holder, name))
+        elif not name.startswith("__") and hasattr(holder, name) and not inspect.ismethoddescriptor(declared):
             self.watch(name, attribute_reader(holder, name))

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from functools import wraps
 from typing import TypeAlias
 
-from cutlass import Float32, cute
+from cutlass import Float32, Uint32, Uint64, cute
 
 from ..dtypes import HALVES, QUANT_BLOCK
+from ..formula.philox import COLUMNS, LEVELS, philox
 from .convert import pack, unpack
 from .coordinates import Columns
 from .reduce import State, butterfly, larger
-from .values import Scalar, Vector, elements, pairwise, ptx, select, vector_of
+from .values import Index, Scalar, Vector, elements, pairwise, ptx, select, vector_of
 
 Value: TypeAlias = Scalar | Vector
 
@@ -70,6 +71,17 @@ def rounded(a: Value, dtype: str) -> Value:
         if isinstance(a, cute.TensorSSA)
         else unpack(pack(vector_of([a, a]), dtype), dtype)[0]
     )
+
+
+def dropout(vector: Vector, first_key: Float32, second_key: Float32, threshold: Float32, column: Index) -> Vector:
+    key, values = (first_key.bitcast(Uint32), second_key.bitcast(Uint32)), elements(vector)
+    words = philox(Uint32(column) // COLUMNS, key, Uint32, Uint64)
+    if len(values) < COLUMNS:  # a vector of fp32 takes one half of a counter's bits
+        words = [select((column & len(values)) == 0, words[index], words[index + 2]) for index in range(2)]
+    # A word's upper half is compared where it lies, which saves a shift. A threshold of 2^16 keeps nothing.
+    least, any_kept = Uint32(threshold) << 16, threshold < LEVELS
+    kept = [((word << 16 * (1 - half)) >= least) & any_kept for word in words for half in range(2)]
+    return vector_of([select(flag, value, 0.0) for flag, value in zip(kept, values, strict=True)])
 
 
 def thread_sum(vectors: list[Vector]) -> Float32:

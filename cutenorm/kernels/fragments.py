@@ -110,8 +110,8 @@ class Fragments(Invariant):
             return arithmetic.rounded(arithmetic.rounded_fma(*terms), str(node.dtype))
         inputs, form = [self.value(each, row, k) for each in node.inputs], STEPS[node.step].dsl
         assert form is not None
-        if node.step == "block_peak":
-            inputs = [self.vector(node.inputs[0], row, k, masked=True)]
+        if STEPS[node.step].positional:
+            inputs = [self.vector(node.inputs[0], row, k), *inputs[1:], self.columns.start(k)]
         return form(arithmetic, *inputs, *filter(None, [node.dtype]))
 
     @staticmethod

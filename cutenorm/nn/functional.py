@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..named_functions import norm_over
-from ..options import TENSORS, Options
+from ..options import Options, renamed
 from ..torch_private import autocast_knows, constant_under_dynamo
 
 __all__ = ["layer_norm", "rms_norm"]
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-NAMES = ("input", *TENSORS[1:])
+NAMES = renamed(x="input")
 
 
 @constant_under_dynamo

@@ -30,10 +30,10 @@ from .library import (
     define_composite,
     evaluate,
     evaluate_into,
+    in_formula_order,
     library,
     ops,
     prepare_for_tracing,
-    with_destinations,
 )
 from .training import Training, training_of
 
@@ -224,7 +224,7 @@ def autograd_kernel(keys: Any, operands: list[Tensor], *request: Any) -> list[Te
 
 def into_autograd_kernel(keys: Any, inputs: list[Tensor], destinations: list[Tensor], *rest: Any) -> None:
     if needs_autograd(inputs + destinations):
-        refuse_gradients(operation_of(*rest[1:]), with_destinations(inputs, destinations, rest[0]))
+        refuse_gradients(operation_of(*rest[1:]), in_formula_order(inputs, destinations, rest[0]))
     if only_device_remains(keys):
         evaluate_into(inputs, destinations, *rest)
     else:

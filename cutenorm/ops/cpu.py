@@ -25,8 +25,8 @@ def node_values(formula: Formula, inputs: Sequence[Tensor], numbers: Sequence[fl
             continue
         arguments, form = [values[source] for source in each.inputs], STEPS[each.step].torch
         assert form is not None
-        if each.reduces or each.step == "block_peak":
-            arguments = [tensor.expand(*tensor.shape[:-1], width) for tensor in arguments]
+        if each.reduces or STEPS[each.step].positional:
+            arguments[0] = arguments[0].expand(*arguments[0].shape[:-1], width)
         values[each] = form(*arguments, *(getattr(torch, name) for name in filter(None, [each.dtype])))
     return values
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..runtime.cubin import package_hash
 from ..torch_private import inductor
-from .library import ops, with_destinations
+from .library import in_formula_order, ops
 
 PARTS = {
     "ir": ("ExternKernel", "InputsKernel", "MutationOutput", "FixedLayout", "NoneLayout", "TensorBox"),
@@ -112,7 +112,7 @@ def define_lowerings(parts: Any) -> None:
         _: Any, inputs: Any, destinations: Any, sources: Any, dependent_launch: int, formula: str, numbers: Any
     ) -> None:
         maker = f"formula({dependent_launch}, {formula!r}, {tuple(numbers)!r}, True)"
-        KernelCall(maker, with_destinations(inputs, destinations, sources), [], written=len(destinations))
+        KernelCall(maker, in_formula_order(inputs, destinations, sources), [], written=len(destinations))
 
     @lowering(ops._transpose_forward.default)
     def transpose(example: Any, x: Any) -> Any:

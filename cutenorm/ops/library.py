@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.execution import execute
+from ..torch_private import DYNAMO_REGISTRY, INDUCTOR
 from .evaluation import evaluation
 
 library = torch.library.Library("cutenorm", "DEF")
@@ -28,10 +29,11 @@ def prepare_for_tracing() -> None:
     """Rules for the parts of torch that take a second to import are registered once the program has imported them."""
     if "torch.distributed.tensor" in sys.modules:
         importlib.import_module(".sharding", __package__)
-    if torch.compiler.is_compiling():
+    if DYNAMO_REGISTRY in sys.modules:
         hooks = importlib.import_module(".inductor", __package__)
         hooks.add_source_to_cache_keys()
-        hooks.register_lowerings()
+        if f"{INDUCTOR}.compile_fx" in sys.modules:
+            hooks.register_lowerings()
 
 
 def evaluate(operands: list[Tensor], dependent_launch: int, formula: str, numbers: list[float]) -> list[Tensor]:
@@ -43,18 +45,18 @@ def evaluate_fake(operands: list[Tensor], dependent_launch: int, formula: str, n
     return list(evaluation(dependent_launch, formula, tuple(numbers)).outputs_for(operands))
 
 
-def with_destinations(inputs: list[Tensor], destinations: list[Tensor], sources: list[int]) -> list[Tensor]:
+def in_formula_order(inputs: list[Tensor], destinations: list[Tensor], sources: list[int]) -> list[Tensor]:
     return [*([*inputs, *destinations][index] for index in sources), *destinations]
 
 
 def evaluate_into(inputs: list[Tensor], destinations: list[Tensor], sources: list[int], *request: Any) -> None:
-    evaluate(with_destinations(inputs, destinations, sources), *request)
+    evaluate(in_formula_order(inputs, destinations, sources), *request)
     # A write through a raw pointer leaves a tensor's version alone, and autograd relies on it.
     torch.autograd.graph.increment_version(destinations)
 
 
 def evaluate_into_fake(inputs: list[Tensor], destinations: list[Tensor], sources: list[int], *request: Any) -> None:
-    evaluate_fake(with_destinations(inputs, destinations, sources), *request)
+    evaluate_fake(in_formula_order(inputs, destinations, sources), *request)
 
 
 def define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
