@@ -118,7 +118,7 @@ def main() -> None:
         "a new row count, forward and backward": {name: new_rows_chain(norm, True) for name, norm in norms.items()},
         "under `torch.compile`, with a GEMM after each": {name: compiled_chain(norm) for name, norm in norms.items()},
     }
-    measured = {title: time_in_turns(chains) for title, chains in tqdm(groups.items(), unit="chain")}
+    measured = {title: time_in_turns(chains) for title, chains in tqdm(groups.items(), unit="chain", mininterval=5)}
     print(host_table(measured), "\nSaved", results.save("host", {"us": measured}, output))
 
 

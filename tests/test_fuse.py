@@ -73,7 +73,7 @@ BLOCKS = {
     "heads": lambda x, r, w, b: F.rms_norm(x.unflatten(-1, (3, -1)), (64,), w[:64]).flatten(-2),
     "views by size": lambda x, r, w, b: llama(x.reshape(x.shape[0] * x.shape[1], -1), w).view_as(x),
     "a view of a parameter's sum": lambda x, r, w, b: llama(x, (1 + r[:, 0])[:, None]),
-    "a number for each row and one for all": lambda x, r, w, b: llama(x * r[..., :1], w) * b[0] + r[:, :1, :1],
+    "a number for each row and one for all": lambda x, r, w, b: llama(x * r[..., :1] + r, w) * b[0] + r[:, :1, :1],
     "activations": lambda x, r, w, b: (
         F.gelu(llama(x, w)) * r.tanh() + F.gelu(r, approximate="tanh") * x.sigmoid().relu()
     ),

@@ -65,12 +65,15 @@ def results(function, tensors, dtype=None):
 
 
 def assert_as_close_as_eager(ours, eager, exact, floor):
-    """Within three times eager torch's own distance from float64, plus `floor` of the largest result's size."""
+    """Within three times eager torch's own distance from float64, plus `floor` of the size that its terms give it.
+
+    A sum over many elements may be a single number, for which eager's distance is a matter of luck.
+    """
     size = max(1.0, *(each.square().mean().sqrt().item() for each in exact))
     for index, (own, theirs, wanted) in enumerate(zip(ours, eager, exact, strict=True)):
         assert (own.shape, own.dtype) == (theirs.shape, theirs.dtype)
         error, allowed = ((each - wanted).square().mean().sqrt().item() for each in (own, theirs))
-        assert error <= 3 * allowed + floor * size, f"result {index}"
+        assert error <= 3 * allowed + floor * max(size, (exact[0].numel() / wanted.numel()) ** 0.5), f"result {index}"
 
 
 @pytest.mark.parametrize("seed", range(60))

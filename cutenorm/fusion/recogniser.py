@@ -81,10 +81,13 @@ def same_elements(first: Tensor, second: Tensor) -> bool:
 class Recogniser(DispatchMode):
     """Run it under inference_mode, where composite ops arrive whole, with autocast's casts before them."""
 
-    def __init__(self, tensors: Sequence[Tensor], originals: dict[int, Tensor], stand_ins: bool) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], originals: dict[int, Tensor], stand_ins: bool, autocast: Callable[[], Any]
+    ) -> None:
         """`originals` maps the ids of real tensors that the function may reach to their places in `tensors`."""
         super().__init__()
         self.tensors, self.originals, self.stand_ins = tensors, originals, stand_ins
+        self.autocast = autocast
         self.kept = list(tensors)  # so that no id is used twice
         self.traced = {id(tensor): Traced(tensor, argument=index) for index, tensor in enumerate(tensors)}
         self.viewed: set[int] = set()
@@ -186,7 +189,8 @@ class Recogniser(DispatchMode):
         if name.endswith("_as") and name != "type_as":  # it will spell out the other tensor's sizes
             self.depends_on(args[1].numel())
         try:
-            with self:
+            # An op inside another meets autocast too, which torch has set aside by the time it gets here.
+            with self, self.autocast():
                 result = op.decompose(*args, **kwargs)
         except FusionError as inner:
             raise Unsupported(f"(inside it, {inner})") from None

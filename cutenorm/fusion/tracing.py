@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -107,12 +108,12 @@ def trace(
     with ExitStack() as stack:
         tracers.add(get_ident())
         stack.callback(tracers.remove, get_ident())
-        stack.enter_context(torch.autocast(blanks[0].device.type, autocast) if autocast else ExitStack())
-        for context in (torch.inference_mode(), torch.enable_grad(), fake_tensors()):
+        casting = partial(torch.autocast, blanks[0].device.type, autocast) if autocast else ExitStack
+        for context in (casting(), torch.inference_mode(), torch.enable_grad(), fake_tensors()):
             stack.enter_context(context)
         tensors = [blank.new() for blank in blanks]
         originals = dict(zip(map(id, captured[::-1]), tensors[::-1], strict=False))
-        recogniser = Recogniser(tensors, originals, stand_ins)
+        recogniser = Recogniser(tensors, originals, stand_ins, casting)
         with recogniser, SizeWatcher(recogniser.depends_on) if stand_ins else ExitStack():
             returned = run(tensors)
         container = type(returned).__name__ if type(returned) in (tuple, list) else ""

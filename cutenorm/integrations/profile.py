@@ -10,7 +10,8 @@ from dataclasses import astuple
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_autocast_enabled, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 
 from ..ops.checks import FLOATS
@@ -122,19 +123,15 @@ class Profile:
 
     def recipe_for(self, tensors: Mapping[str, Tensor], x: Tensor, gate: Tensor | None) -> Recipe | str:
         device = "cuda" if x.is_cuda else "cpu"
-        gate_dtype, gate_order = (
-            (None, None) if gate is None else (gate.dtype, memory_order(gate if gate.dim() == x.dim() else x))
+        gate_dtype = gate_order = None
+        if gate is not None:
+            gate_dtype, gate_order = gate.dtype, memory_order(gate if gate.dim() == x.dim() else x)
+        dtypes, autocast = (
+            tuple([each.dtype for each in tensors.values()]),
+            device if is_autocast_enabled(device) else None,
         )
-        dtypes = tuple([tensor.dtype for tensor in tensors.values()])
-        signature = (
-            x.dtype,
-            memory_order(x),
-            gate_dtype,
-            gate_order,
-            dtypes,
-            device if torch.is_autocast_enabled(device) else None,
-        )
-        if not torch.compiler.is_dynamo_compiling():
+        signature = x.dtype, memory_order(x), gate_dtype, gate_order, dtypes, autocast
+        if not is_dynamo_compiling():
             return self.recipes.get(signature) or self.recipe(signature)
         fields = recipe_as_constants(self.name, signature)
         return fields if isinstance(fields, str) else Recipe(Geometry(*fields[0]), Options(*fields[1]), *fields[2:])

@@ -38,8 +38,8 @@ def cutenorm_forward(variant: Constexpr[Variant], shared: Constexpr[SharedMemory
         # Reduce: each thread evaluates the formula up to a reduction, and the row's threads merge their shares.
         for index in range_constexpr(len(exchanges)):
             fragments.reduce(exchanges[index])
-            if const_expr(index == 0 and tiling.stages > 0):
-                fragments.forget_staged()
+            if const_expr(index == 0):
+                fragments.free_registers()
 
         # Evaluate the rest, and store. A row that does not fit on the chip is read again, a column tile at a time.
         if const_expr(tiling.column_tiles == 1):

@@ -80,10 +80,12 @@ class Fragments(Invariant):
         if through_shared:
             block.wait_for_copies()
 
-    def forget_staged(self) -> None:
-        """Frees registers: what waits in shared memory is read again when it is next needed."""
-        self.pending = {key: value for key, value in self.pending.items() if key[0] not in self.block.staged}
-        self.values, self.packed = {}, {}
+    def free_registers(self) -> None:
+        """What waits in shared memory is read again when it is next needed, and rounded values stay packed."""
+        if self.block.tiling.stages:
+            self.pending = {key: value for key, value in self.pending.items() if key[0] not in self.block.staged}
+            self.values, self.packed = {}, {}
+        self.values = {key: value for key, value in self.values.items() if not key[0].inputs}
 
     def value(self, node: Node, row: Row, k: int = 0) -> Value:
         if not node.is_wide:

@@ -7,6 +7,7 @@ block keeps to its timetable only if both did so at about the time that it did.
 
 from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
 
+from ..tiling import LINE
 from .low_level import assembly
 from .thread_block import ThreadBlock
 from .values import Index, Invariant, registers, select
@@ -16,12 +17,16 @@ TOGETHER_NANOSECONDS = 8000  # a paced launch takes longer than this, so the sta
 LOOKS = 4  # a block may look before the others have written, so it looks at each of its first tiles
 
 # The two starts lie in a variable of the kernel's own. Launches that overlap can spoil them, which costs only the pace.
-DECLARE = ".global .align 8 .u32 launch_starts[2]; mov.u32 $0, %globaltimer_lo;"
+# Each look has its own cache line, so that it can go through the L1 cache: all warps asking the L2 cache for one line
+# held the first blocks up.
+DECLARE = f".global .align {LINE} .u8 launch_starts[{LOOKS * LINE}]; mov.u32 $0, %globaltimer_lo;"
 RECORD = "st.relaxed.gpu.global.u32 [launch_starts+{offset}], $1; mov.u32 $0, 0;"
 # Straight into the register that is read at the next tile, so that nothing waits for the load now.
-LOOK = (
-    "{{ .reg .pred due; setp.lt.u32 due, $2, {looks}; @due ld.relaxed.gpu.global.u32 $0, [launch_starts+{offset}]; }}"
-)
+LOOK = """{{
+.reg .pred due; .reg .u64 line;
+setp.lt.u32 due, $2, {looks}; mov.u64 line, launch_starts; mad.wide.u32 line, $2, {line}, line;
+@due ld.global.ca.u32 $0, [line+{offset}];
+}}"""
 
 
 class Timetable(Invariant):
@@ -40,9 +45,13 @@ class Timetable(Invariant):
     def record_start(self, leads: Boolean) -> None:
         (x, y, _), (width, height, _) = cute.arch.block_idx(), cute.arch.grid_dim()
         if leads & (x == 0) & (y == 0):
-            assembly(RECORD.format(offset=0), "=r,r", Int32, self.start)
+            self.record(0)
         if leads & (x == width - 1) & (y == height - 1):
-            assembly(RECORD.format(offset=4), "=r,r", Int32, self.start)
+            self.record(4)
+
+    def record(self, offset: int) -> None:
+        for look in range(LOOKS):
+            assembly(RECORD.format(offset=look * LINE + offset), "=r,r", Int32, self.start)
 
     def started_together(self) -> Boolean:
         first, last = (Uint32(self.starts[index] - self.start + TOGETHER_NANOSECONDS) for index in range(2))
@@ -50,7 +59,7 @@ class Timetable(Invariant):
 
     def look(self) -> None:
         for index in range(2):
-            text = LOOK.format(looks=LOOKS, offset=4 * index)
+            text = LOOK.format(looks=LOOKS, line=LINE, offset=4 * index)
             self.starts[index] = assembly(text, "=r,0,r", Int32, self.starts[index], self.looks[0])
         self.looks[0] += 1
 

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..formula.text import from_text
 from ..runtime.execution import execute, plan_for, state
-from ..runtime.plan import picker
+from ..runtime.unrolled import present_picker
 from ..torch_private import (
     any_rows_matcher,
     call_below_autograd,
@@ -59,6 +59,7 @@ class Route:
         self.operation, self.pick, self.matches = operation, pick, any_rows_matcher(tensors)
         self.plan, self.first_sizes = plan_for(operation, tensors)
         self.run, self.shapes = self.plan.run, set[torch.Size]()
+        self.only_reads = not (self.writes or self.training)
 
     def take(self, sizes: Any, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.training:
@@ -87,30 +88,29 @@ def call(describe: Describe, options: Hashable, given: Sequence[Any]) -> Sequenc
     if is_dynamo_compiling() or function_mode() or may_have_tangents():
         return through_dispatcher(describe(options, given), [each for each in given if each is not None])
     try:
-        kind, shape = (describe, options, is_grad_enabled(), *map(type, given)), given[0].shape
-        shortcuts = state.shortcuts.get((kind, shape), ())
+        exact_key = describe, options, is_grad_enabled(), len(given), given[0].shape
+        shortcuts = state.shortcuts.get(exact_key, ())
     except (AttributeError, TypeError, RuntimeError):  # a bad argument, which `describe` names; or a symbolic shape
         return through_dispatcher(describe(options, given), [each for each in given if each is not None])
-    for matches, route, sizes in shortcuts:
-        tensors = route.pick(given)
-        if matches(*tensors):
-            return route.take(sizes, tensors)
+    for pick, matches, route, sizes in shortcuts:
+        if (tensors := pick(given)) and matches(*tensors):
+            return (route.only_reads and route.run(sizes, tensors)) or route.take(sizes, tensors)
 
-    key = kind, shape[-1] if shape else 0
+    shape = exact_key[-1]
+    key = exact_key[:-1], shape[-1] if shape else 0
     for route in state.routes.get(key, ()):
-        tensors = route.pick(given)
-        if route.matches(*tensors) and (sizes := route.plan.sizes_for(tensors)):
+        if (tensors := route.pick(given)) and route.matches(*tensors) and (sizes := route.plan.sizes_for(tensors)):
             if route.has_seen(shape):
-                state.shortcuts.add((kind, shape), (matcher(tensors), route, sizes))
+                state.shortcuts.add(exact_key, (route.pick, matcher(tensors), route, sizes))
             return route.take(sizes, tensors)
 
-    request, pick = describe(options, given), picker([index for index, each in enumerate(given) if each is not None])
+    request, pick = describe(options, given), present_picker(tuple([each is not None for each in given]))
     tensors = pick(given)
     if not is_plain_call(tensors):
         return through_dispatcher(request, list(tensors))
     route = Route(evaluation(*request), tensors, pick)
     outputs = route.take(route.first_sizes, tensors)
-    state.shortcuts.add((kind, shape), (matcher(tensors), route, route.first_sizes))
+    state.shortcuts.add(exact_key, (pick, matcher(tensors), route, route.first_sizes))
     if route.first_sizes:
         state.routes.add(key, route)
     return outputs

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,8 +10,14 @@ from torch import Tensor
 from ..formula.definition import Formula
 from ..formula.gradient import Wanted, derive
 from ..formula.text import to_text
-from ..runtime.plan import picker
 from .evaluation import WHERE_IT_PAYS, Evaluation, evaluation
+
+
+def picker(indices: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
+    """itemgetter, but it gives a sequence for one index or none too."""
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 class Backward(NamedTuple):

@@ -103,6 +103,11 @@ class Launcher:
         self.function, self.config, self.stream = kernel.function, config, 0
         self.setting: Sequence[float] = ()
 
+    @property
+    def uncaptured(self) -> "Launcher":
+        """The one for the default stream, which cannot be captured."""
+        return self
+
     def launch(self, addresses: Sequence[int], setting: Sequence[float], stream: int) -> None:
         """`setting` is the grid's two sizes, and then the other parameters."""
         if setting is not self.setting:
@@ -112,7 +117,7 @@ class Launcher:
             self.config.hStream, self.stream = cuda.CUstream(stream), stream
         self.pack_addresses(self.buffer, 0, *addresses)
         result = launch_kernel(self.config, self.function, self.table_address, 0)
-        if result[0] != SUCCESS:
+        if result[0] is not SUCCESS:
             checked(result, "launching a kernel")
 
 
@@ -125,10 +130,10 @@ class SelectiveLauncher:
     last_tail: tuple[int, ...] | None = None  # threads may race on it: that picks a slower launch, never a wrong one
 
     def __init__(self, dependent: Launcher, ordinary: Launcher) -> None:
-        self.dependent, self.ordinary = dependent, ordinary
+        self.dependent, self.ordinary, self.uncaptured = dependent, ordinary, dependent
 
     def launch(self, addresses: Sequence[int], setting: Sequence[float], stream: int) -> None:
-        tail = capture_tail(stream) if stream else None  # the default stream cannot be captured
+        tail = capture_tail(stream)
         launcher = self.dependent if tail is None or tail == SelectiveLauncher.last_tail else self.ordinary
         launcher.launch(addresses, setting, stream)
         if tail:

@@ -4,9 +4,8 @@
 addresses and launches. A plan holds argument buffers, so each thread has its own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import combinations
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -21,13 +20,6 @@ from .operation import Allocation, Operation
 from .overlap import overlap_guards
 from .symbolic import Trace
 from .unrolled import unrolled_run
-
-
-def picker(indices: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
-    """itemgetter, but it gives a sequence for one index or none too."""
-    if len(indices) > 1:
-        return itemgetter(*indices)
-    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 def strided(tensor: Tensor) -> Strided:
@@ -94,9 +86,7 @@ class Plan:
 
         self.operation, self.checks_overlap = operation, operation.checks_overlap and not made
         outputs = range(len(operation.input_names), len(operation.input_names) + len(examples))
-        launches = [
-            (launcher_for(each, schedule.dependent_launch, device).launch, each.tensors) for each in schedule.launches
-        ]
+        launches = [(launcher_for(each, schedule.dependent_launch, device), each.tensors) for each in schedule.launches]
         self.run = unrolled_run(device, [tensor.misalignment for tensor in given], len(recipes), outputs, launches)
 
     def sizes_for(self, tensors: Sequence[Tensor]) -> Any:

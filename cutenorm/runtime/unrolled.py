@@ -1,9 +1,10 @@
-"""Writes the function that runs a plan. It has no loops, which halves the Python in a launch.
+"""Writes the functions that run at every call. They have no loops, which halves the Python in a launch.
 
-Its source holds only counts and indices: nothing that came from a formula's text.
+Their source holds only counts and indices: nothing that came from a formula's text.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch  # noqa: F401  (the source names it)
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..spec import VECTOR_BYTES
 from ..torch_private import current_device, current_stream, empty_strided_cuda  # noqa: F401  (the source names them)
+from .driver import Launcher, SelectiveLauncher
 
 # (the plan's sizes, the call's tensors) -> the outputs. Or None, with nothing done, if an address is null or is not
 # aligned as the plan's were.
@@ -46,13 +48,13 @@ def unrolled_run(
     misalignments: Sequence[int],
     allocations: int,
     outputs: Sequence[int],
-    launches: Sequence[tuple[Callable[..., None], Sequence[int]]],
+    launches: Sequence[tuple[Launcher | SelectiveLauncher, Sequence[int]]],
 ) -> Run:
     """Tensors are counted through the given ones and then the allocated ones. A launch comes with those it takes."""
     given = range(len(misalignments))
     made, steps = range(len(given), len(given) + allocations), range(len(launches))
     source = SOURCE.format(
-        launchers=listed("launch", steps),
+        launchers=listed("launch", steps) + listed("default", steps),
         given=listed("t", given),
         read_addresses="; ".join(f"a{index} = t{index}.data_ptr()" for index in given),
         bad_addresses=" or ".join(f"not a{i} or a{i} % {VECTOR_BYTES} != {misalignments[i]}" for i in given),
@@ -60,9 +62,20 @@ def unrolled_run(
         recipes=listed("recipe", made),
         settings=listed("setting", steps),
         allocate="; ".join(f"t{i} = empty_strided_cuda(*recipe{i}); a{i} = t{i}.data_ptr()" for i in made),
-        launch="; ".join(f"launch{step}(({listed('a', launches[step][1])}), setting{step}, stream)" for step in steps),
+        launch="; ".join(
+            f"(launch{step} if stream else default{step})(({listed('a', indices)}), setting{step}, stream)"
+            for step, (_, indices) in enumerate(launches)
+        ),
         outputs=listed("t", outputs),
     )
     namespace: dict[str, Any] = {}
     exec(compile(source, "<cutenorm run>", "exec"), globals(), namespace)
-    return namespace["make"](*(launch for launch, _ in launches))
+    return namespace["make"](*(each.launch for each, _ in launches), *(each.uncaptured.launch for each, _ in launches))
+
+
+@cache
+def present_picker(present: tuple[bool, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """From a call's arguments to those that `present` marks; or to nothing, if one of the others is not None."""
+    picked = "".join(f"given[{index}], " for index, flag in enumerate(present) if flag)
+    absent = "".join(f"given[{index}] is None and " for index, flag in enumerate(present) if not flag)
+    return eval(f"lambda given: ({picked}) if {absent}True else ()")
