@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from . import __version__
-from .commands import bundling, info, self_test
+from .commands import info, precompile, self_test
 from .commands.call_families import FAMILIES, USUAL_FAMILIES
 from .dtypes import KERNEL_FLOATS, QUANT_MAX
 from .runtime.bundle import BundleError
@@ -30,8 +30,10 @@ def parser() -> argparse.ArgumentParser:
     commands = main.add_subparsers(title="commands")
     show = commands.add_parser("info", help="print the card, the versions, the cache and the bundle")
     show.set_defaults(run=info.run)
-    build = commands.add_parser("compile", help="build a bundle of cubins; needs no GPU", description=bundling.__doc__)
-    build.set_defaults(run=bundling.run)
+    build = commands.add_parser(
+        "compile", help="build a bundle of cubins; needs no GPU", description=precompile.__doc__
+    )
+    build.set_defaults(run=precompile.run)
     several = partial(build.add_argument, nargs="+", action="extend", default=[])
     architectures = [f"sm_{capability}" for capability in SHARED_MEMORY_KIB]
     build.add_argument("--config", type=Path, help="a Hugging Face config.json or its folder, for the widths and dtype")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .ops.calls import call
 from .ops.checks import ShapeError, check_broadcasts, check_choice, check_number, check_shape, check_tensors
+from .ops.dropout import draw_keys
 from .ops.evaluation import Request
 from .options import TENSORS, Options, describe_norm
 
@@ -26,7 +27,7 @@ def checked_axis(dim: int, x: Tensor) -> int:
 
 
 def branch(x: Tensor, x_scale: Tensor | None, dropout_p: float, dim: int = -1) -> tuple[Tensor | None, ...]:
-    """x_scale, and two keys for each row's dropout mask. torch draws those, so they follow its generator."""
+    """x_scale, and then the keys of a dropout mask if there is one."""
     if isinstance(dropout_p, float | int) and dropout_p == 0:
         return (x_scale,)
     check_number("dropout_p", dropout_p)
@@ -34,11 +35,7 @@ def branch(x: Tensor, x_scale: Tensor | None, dropout_p: float, dim: int = -1) -
         raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
     check_tensors(["x"], [x])
     dim = checked_axis(dim, x)
-    if x.shape[dim] == 0:
-        return (x_scale,)
-    first_column = x.detach().narrow(dim, 0, 1)
-    both = first_column.expand(2, *first_column.shape)
-    return x_scale, *torch.rand_like(both, dtype=torch.float32, memory_format=torch.contiguous_format).unbind()
+    return (x_scale, *draw_keys(x, dim)) if x.shape[dim] else (x_scale,)
 
 
 def norm_along(dim: int, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Sequence[Tensor]:

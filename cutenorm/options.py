@@ -10,7 +10,7 @@ from .dtypes import QUANT_MAX, dtype_name
 from .formula import steps
 from .formula.definition import Formula, Output
 from .formula.graph import Node, number, operand
-from .formula.philox import LEVELS
+from .formula.philox import threshold_and_scale
 from .formula.steps import STEPS, rounded
 from .formula.text import to_text
 from .ops.checks import QUANTISED, check_choice, check_number, check_tensors, float_dtypes
@@ -167,8 +167,5 @@ def describe_norm(leading_fields: tuple[Any, ...], given: Sequence[Any]) -> Requ
     text = formula_text(tuple(blanked), dtypes, float_dtypes(x), "row" if per_row else "column")
     numbers: tuple[float, ...] = (options.eps, options.weight_offset, options.scale_number)
     if key is not None:
-        numbers += (
-            (options.dropout_p * LEVELS + 0.5) // 1,
-            1 / (1 - options.dropout_p) if options.dropout_p < 1 else 0.0,
-        )
+        numbers += threshold_and_scale(options.dropout_p)
     return Request(WHERE_IT_PAYS if options.dependent_launch is None else int(options.dependent_launch), text, numbers)

@@ -26,6 +26,7 @@ def run_tests(workers: int) -> dict[str, int]:
     for marks, processes in (("gpu and not huge", workers), ("huge", 0)):
         with tempfile.NamedTemporaryFile(suffix=".xml") as report:
             command = [sys.executable, "-m", "pytest", "-q", "-m", marks, f"-n{processes}", f"--junitxml={report.name}"]
+            command += ["--dist=worksteal"] * (processes > 0)  # a few tests take a hundred times as long as most
             if subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode:
                 raise SystemExit("A test failed, so no record is written.")
             suite = ElementTree.parse(report.name).getroot()[0].attrib

@@ -12,8 +12,8 @@ import torch
 import cutenorm
 from cutenorm import flashinfer
 from cutenorm.__main__ import parser
-from cutenorm.commands.bundling import variants_for
 from cutenorm.commands.model_config import read_config
+from cutenorm.commands.precompile import variants_for
 from cutenorm.runtime import sources
 from cutenorm.runtime.bundle import Bundle, write_bundle
 from cutenorm.runtime.cubin import Cubin

@@ -14,6 +14,7 @@ from cutenorm import FusionError, fuse
 from cutenorm.fusion import errors, fused
 from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
+from cutenorm.tiling import shared_memory_bound
 
 from .helpers import BF16, DTYPES, FP16, FP32, kernels_of, laid_out, randn
 
@@ -143,6 +144,41 @@ def test_one_launch_forward_and_two_backward(name):
     assert sum("cutenorm" in kernel for kernel in launched) == 2 and (name == "heads" or len(launched) == 2)
 
 
+@pytest.mark.parametrize("width", [1, 3, 4097, 2**16, 2**18 + 8])
+def test_two_norms_at_every_kind_of_width(device, width):
+    def function(x, residual, weight, row_scale):
+        total = residual + row_scale * F.rms_norm(x, x.shape[-1:], weight, 0.1)
+        return F.silu(llama(total, weight, 0.1)), total
+
+    tensors = [
+        randn(*shape, device=device, dtype=FP32, grad=True)
+        for shape in ((2, 3, width), (2, 3, width), (width,), (2, 1, 1))
+    ]
+    assert_like_eager(fuse(function)(*tensors), function(*tensors))
+    exact = gradients(function, [each.detach().double().requires_grad_() for each in tensors])
+    for ours, wanted in zip(gradients(fuse(function), tensors), exact, strict=True):
+        assert (ours - wanted).norm() < 1e-5 * max(wanted.norm(), width**0.5)
+
+
+def test_the_largest_formula_gets_a_tiling_at_any_width():
+    def function(*tensors):
+        total = F.layer_norm(sum(tensors[:4]), tensors[0].shape[-1:], *tensors[4:6])
+        return total, F.gelu(llama(total, tensors[6])), total * tensors[7], total.tanh()
+
+    for arch in ("sm_86", "sm_90"):
+        for width in (8, 129, 1152, 4097, 8192, 11111, 32768, 2**18 + 1):
+            shapes = [(70, width)] * 4 + [(width,)] * 4
+            tensors = [torch.empty(shape, dtype=FP32, device="meta", requires_grad=True) for shape in shapes]
+            with recording(target := Target.named(arch)) as recorder:
+                outputs = fuse(function)(*tensors)
+                torch.autograd.grad(outputs, tensors, outputs)
+            for variant in list(recorder.fastest)[:2]:
+                assert (
+                    variant.threads <= 1024
+                    and shared_memory_bound(variant.spec, variant.tiling) <= target.shared_memory
+                )
+
+
 def test_it_saves_the_fewest_bytes(device):
     def saved_by(function, tensors):
         saved = []
@@ -231,6 +267,24 @@ def test_it_follows_arguments_closures_sizes_and_dtypes(device, compiled):
     ]:
         tensors = randn(rows, width, device=device, dtype=dtype), randn(width, device=device, dtype=dtype)
         assert_like_eager(ours(*tensors, eps, center=center), function(*tensors, eps, center=center))
+
+
+def test_going_back_to_an_earlier_state_compiles_nothing():
+    torch.compiler.reset()
+    block, tensors = Block(), tensors_for("cpu", FP32)[:2]
+    compiled = torch.compile(fuse(block), backend="eager", fullgraph=True)
+    for index, bias in enumerate([None, torch.ones(WIDTH)] * 3):
+        block.bias = bias
+        with torch._dynamo.config.patch(error_on_recompile=index > 1):
+            assert_like_eager(compiled(*tensors), block(*tensors))
+
+
+def test_a_tensor_that_becomes_none_is_followed():
+    block, tensors = Block(), tensors_for("cpu", FP32)[:2]
+    function = fuse(block)
+    for bias in (torch.ones(WIDTH), None):
+        block.bias = bias
+        assert_like_eager(function(*tensors), block(*tensors))
 
 
 def test_it_keeps_no_module_alive():
@@ -322,6 +376,7 @@ REFUSED = {
     "aten.mean along axis -2, after a reduction along axis -1": lambda x, w: llama(x, w).mean(1, keepdim=True),
     "aten.mul on aten.transpose of a result": lambda x, w: llama(x, w).transpose(0, 1) * w,
     "aten.to .*with a result of int32": lambda x, w: llama(x, w).int(),
+    "aten.dropout of a tensor that is broadcast": lambda x, w: llama(x, F.dropout(w)),
     "result 1 has neither": lambda x, w: (llama(x, w), w + 1),
     "result 0 is a dict": lambda x, w: {"y": llama(x, w)},
     "computes nothing": lambda x, w: x,

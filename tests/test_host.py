@@ -13,21 +13,21 @@ from torch._inductor.utils import run_and_get_code
 
 import cutenorm
 from cutenorm.runtime import execution
-from cutenorm.runtime.symbolic import Trace, smaller
+from cutenorm.runtime.symbolic import Script, smaller
 
 from .helpers import FP32, LAYOUTS, ROOT, check, inputs, laid_out, python, randn
 
 
-def test_a_trace_gives_the_planners_results_or_none():
+def test_a_script_gives_the_planners_results_or_none():
     def planner(rows, stride):
         if stride % 16 or not rows > 1:
             return ()
         blocks = -(-rows // 4)
         return smaller(blocks, 132), (rows * stride, int(blocks // 100)), 1.5 / (rows - 1)
 
-    trace = Trace()
-    arguments = trace.variable(10), trace.variable(32)
-    resize = trace.compile(arguments, planner(*arguments))
+    script = Script()
+    arguments = script.variable(10), script.variable(32)
+    resize = script.compile(arguments, planner(*arguments))
     for rows in range(600):
         for stride in (0, 8, 48):
             holds = stride != 8 and 1 < rows <= 396

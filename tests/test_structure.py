@@ -73,9 +73,9 @@ def test_no_two_files_or_classes_share_a_name():
         assert [name for name, count in Counter(name.removesuffix("s") for name in names).items() if count > 1] == []
 
 
-def test_it_works_where_torchs_private_names_are_missing():
+def test_it_works_where_torchs_private_names_are_missing(device):
     code = """
-        import pkgutil, torch
+        import pkgutil, sys, torch
 
         def refuse(name):
             raise AttributeError(name)
@@ -83,22 +83,24 @@ def test_it_works_where_torchs_private_names_are_missing():
         real, pkgutil.resolve_name = pkgutil.resolve_name, refuse
         import cutenorm
         pkgutil.resolve_name = real
+        from torch._inductor.utils import run_and_get_code
         from tests.helpers import check, inputs
 
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = sys.argv[1]
         assert not cutenorm.torch_private.CAN_SKIP_DISPATCHER
         for rows in (3, 5, 5):
             check(True, inputs(rows, 64, device, names=("x", "residual", "weight", "bias", "dy", "dsum")))
         x, weight = inputs(4, 64, device).values()
         assert torch.equal(cutenorm.flashinfer.rmsnorm(x, weight, out=torch.empty_like(x)), cutenorm.rmsnorm(x, weight))
         assert torch.equal(cutenorm.transpose(x), x.t())
-        assert torch.equal(torch.compile(cutenorm.rmsnorm, fullgraph=True)(x, weight), cutenorm.rmsnorm(x, weight))
+        y, (wrapper,) = run_and_get_code(torch.compile(cutenorm.rmsnorm, fullgraph=True), x, weight)
+        assert torch.equal(y, cutenorm.rmsnorm(x, weight)) and "= torch.ops.cutenorm._evaluate" in wrapper
         with torch.autocast(device, torch.bfloat16):
             ours, theirs = (module.layer_norm(x, (64,)) for module in (cutenorm.nn.functional, torch.nn.functional))
         torch.testing.assert_close(ours, theirs)
         print("works")
     """
-    assert "works" in python(code)
+    assert "works" in python(code, device)
 
 
 def test_importing_starts_nothing_heavy_and_a_forked_child_works():

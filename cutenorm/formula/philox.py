@@ -28,6 +28,11 @@ def philox(counter: Any, key: tuple[Any, Any], narrow: Callable[[Any], Any], wid
     return words
 
 
+def threshold_and_scale(p: float) -> tuple[float, float]:
+    """The least 16 bits that keep an element, and what kept ones are multiplied by."""
+    return (p * LEVELS + 0.5) // 1, 1 / (1 - p) if p < 1 else 0.0
+
+
 def dropout_in_torch(a: Any, first_key: Any, second_key: Any, threshold: Any) -> Any:
     """The keys are fp32 numbers, of which only the bits count."""
     columns = a.new_ones(a.shape[-1]).long().cumsum(0) - 1

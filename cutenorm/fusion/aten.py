@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..formula import steps
 from ..formula.graph import Node, literal
+from ..formula.philox import threshold_and_scale
 from ..formula.steps import STEPS, rounded
 from .errors import Unsupported
 
@@ -29,6 +30,9 @@ class Scope(Protocol):
         """A tensor that is about to be reduced."""
 
     def width(self) -> int: ...
+
+    def mask_keys(self, tensor: Tensor) -> tuple[Node, Node]:
+        """For a new dropout mask of this tensor's shape."""
 
 
 def scaled(scope: Scope, first: Any, second: Any, alpha: float, sign: int) -> Node:
@@ -74,6 +78,11 @@ def cast(scope: Scope, a: Tensor, **how: Any) -> Node:
     if how.get("device", a.device) != a.device or how.get("layout", a.layout) != a.layout:
         raise Unsupported("to another device or layout")
     return scope.exact(a)
+
+
+def dropout(scope: Scope, a: Tensor, p: float, train: bool) -> Node:
+    threshold, scale = map(scope.exact, threshold_and_scale(p))
+    return steps.dropout(scope.exact(a), *scope.mask_keys(a), threshold) * scale
 
 
 def unrounded(value: Node) -> Node:
@@ -139,6 +148,7 @@ RULES: dict[str, Callable[..., Node | tuple[Node, ...]]] = {
     "clamp_min": clamp,
     "clamp_max": lambda scope, a, max: clamp(scope, a, None, max),
     "gelu": lambda scope, a, approximate="none": STEPS["gelu" + "_tanh" * (approximate == "tanh")](scope.promoted(a)),
+    "dropout": dropout,
     "_to_copy": cast,
     "clone": cast,
     "detach": lambda scope, a: steps.detach(scope.exact(a)),

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..ops.calls import call
 from ..ops.checks import check_tensors
+from ..ops.dropout import draw_keys
 from ..ops.evaluation import WHERE_IT_PAYS, Request
 from ..runtime.operation import memory_order
 from ..torch_private import constant_under_dynamo
@@ -26,7 +27,7 @@ from .tracing import Blank, Program, trace, tracers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 TENSOR = ("a tensor",)  # stands in a call's settings where it has one
-MOST_TRACES = 256
+MOST_TRACES, MOST_STATES = 256, 8
 
 fusions: "weakref.WeakValueDictionary[str, Fusion]" = weakref.WeakValueDictionary()
 serial_numbers = map(str, count())  # strings, because Dynamo may turn an int into a symbol
@@ -51,17 +52,24 @@ class Fusion:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.number = function, next(serial_numbers)
-        self.surroundings: Any = None
-        self.version = ""  # of the surroundings; unique among all fusions
+        # The last few states of its surroundings, such as a module's training and evaluation, and the present one.
+        self.states: dict[str, Surroundings] = {}
+        self.version = ""
         # While every trace holds for any row count, and takes and returns its tensors as they are, in order.
         self.is_direct = True
         self.container: str | None = None  # of those outputs
         self.program = lru_cache(MOST_TRACES)(self.trace)
         fusions[self.number] = self
 
-    def refresh(self) -> None:
-        if self.surroundings is None or not self.surroundings.is_current():
-            self.surroundings, self.version = Surroundings(self.function), next(serial_numbers)
+    def refresh(self) -> str:
+        """The version of the surroundings that holds now."""
+        if not (self.version and self.states[self.version].is_current()):
+            version = next((key for key, state in self.states.items() if state.is_current()), None)
+            if version is None:
+                version, recent = next(serial_numbers), list(self.states.items())[1 - MOST_STATES :]
+                self.states = dict([*recent, (version, Surroundings(self.function))])
+            self.version = version
+        return self.version
 
     def names(self, settings: tuple[Any, ...], keywords: tuple[str, ...]) -> list[str]:
         """Of the call's arguments."""
@@ -76,7 +84,7 @@ class Fusion:
 
     def trace(self, version: str, call: tuple[Any, ...], described: tuple[Any, ...], stand_ins: bool) -> Any:
         """The fields of a Program, or None if it depends on a size for which there is a stand-in."""
-        (settings, keywords, autocast, _), surroundings = call, self.surroundings
+        (settings, keywords, autocast, _), surroundings = call, self.states[version]
         names = [name for name, value in zip(self.names(settings, keywords), settings, strict=True) if value == TENSOR]
         blanks = [Blank(name, *each) for name, each in zip(names + surroundings.tensor_names, described, strict=True)]
 
@@ -98,8 +106,7 @@ class Fusion:
 
 @constant_under_dynamo
 def refreshed(number: str) -> str:
-    fusions[number].refresh()
-    return fusions[number].version
+    return fusions[number].refresh()
 
 
 @constant_under_dynamo
@@ -145,7 +152,7 @@ def find_program(number: str, version: str, call: tuple[Any, ...], tensors: Sequ
 
 
 class Indirect(Exception):
-    pass
+    """A call needs more than the formula's launch on its own tensors."""
 
 
 def describe_direct(options: tuple[str, str, tuple[Any, ...]], tensors: Sequence[Tensor]) -> Request:
@@ -153,7 +160,8 @@ def describe_direct(options: tuple[str, str, tuple[Any, ...]], tensors: Sequence
     if fusion.container is None:
         fusion.container = program.container
     in_order = tuple(map(Source, range(len(tensors) + len(program.results))))
-    if program.operands + program.results != in_order or program.container != fusion.container or program.needs_sizes:
+    is_plain = program.operands + program.results == in_order and not (program.masks or program.needs_sizes)
+    if not is_plain or program.container != fusion.container:
         raise Indirect
     return Request(WHERE_IT_PAYS, program.formula, program.numbers)
 
@@ -163,8 +171,10 @@ def describe_given(options: tuple[str, tuple[float, ...]], tensors: Sequence[Ten
 
 
 def run_with_views(program: Any, tensors: list[Tensor]) -> Any:
-    formula, numbers, sources, results, container, _ = program
+    formula, numbers, sources, masks, results, container, _ = program
     operands = [take_views(tensors[index], views) for index, views in sources]
+    for index in masks:
+        operands += draw_keys(operands[index])
     tensors = [*tensors, *call(describe_given, (formula, numbers), operands)]
     return packed([None if each is None else take_views(tensors[each[0]], each[1]) for each in results], container)
 
@@ -202,13 +212,12 @@ def fuse(function: Function) -> Function:
         compiling = is_dynamo_compiling()
         if compiling:  # Dynamo does the first for real, and turns the second into guards
             version = refreshed(number)
-            if fusion.version != version or not fusion.surroundings.is_current():
+            if not fusion.states[version].is_current():
                 raise FusionError("something that the fused function reads was changed inside the compiled code")
         elif tracers and get_ident() in tracers:  # another fused function calls this one, and takes its steps
             return function(*arguments, **keywords)
         else:
-            fusion.refresh()
-            version = fusion.version
+            version = fusion.refresh()
         values, names = ((*arguments, *keywords.values()), tuple(keywords)) if keywords else (arguments, ())
         tensors = []
         settings: list[Hashable] = []
@@ -218,7 +227,7 @@ def fuse(function: Function) -> Function:
                 settings.append(TENSOR)
             else:
                 settings.append(as_setting(fusion, value, len(settings), values, names))
-        for read in fusion.surroundings.tensors:
+        for read in fusion.states[version].tensors:
             tensors.append(read())
         if not tensors:
             raise FusionError("the function was given no tensor")

@@ -63,7 +63,7 @@ def take_views(tensor: Any, views: Sequence[tuple[Any, ...]]) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Traced:
+class Intermediate:
     """A tensor of the function: `views` of `base`, which is one of the call's tensors or else the value of `node`."""
 
     base: Tensor
@@ -89,10 +89,11 @@ class Recogniser(DispatchMode):
         self.tensors, self.originals, self.stand_ins = tensors, originals, stand_ins
         self.autocast = autocast
         self.kept = list(tensors)  # so that no id is used twice
-        self.traced = {id(tensor): Traced(tensor, argument=index) for index, tensor in enumerate(tensors)}
+        self.traced = {id(tensor): Intermediate(tensor, argument=index) for index, tensor in enumerate(tensors)}
         self.viewed: set[int] = set()
         self.leaves: dict[Source, Node] = {}
         self.numbers: dict[Node, float] = {}
+        self.masks: dict[tuple[Node, Node], Tensor] = {}  # each dropout's keys, and its input
         self.axis, self.reduced_sizes = -1, set[int]()
         self.ops, self.dtype = 0, "float32"
 
@@ -100,12 +101,12 @@ class Recogniser(DispatchMode):
         if self.stand_ins and size and size % ANY_SIZE == 0:
             raise NeedsSizes
 
-    def lookup(self, tensor: Tensor) -> Traced:
+    def lookup(self, tensor: Tensor) -> Intermediate:
         if id(tensor) not in self.traced:
             raise Unsupported("on a tensor that fuse cannot find again at each call; pass it as an argument")
         return self.traced[id(tensor)]
 
-    def remember(self, tensor: Tensor, traced: Traced) -> None:
+    def remember(self, tensor: Tensor, traced: Intermediate) -> None:
         self.kept.append(tensor)
         self.traced[id(tensor)] = traced
 
@@ -130,10 +131,10 @@ class Recogniser(DispatchMode):
         assert traced.node is not None
         return self.through_views(traced.node, traced) if traced.views else traced.node
 
-    def through_views(self, node: Node, traced: Traced) -> Node:
+    def through_views(self, node: Node, traced: Intermediate) -> Node:
         """A view of pointwise arithmetic is that arithmetic on views of its operands."""
         nodes, moved = ancestors(steps.expanded([node])), {}
-        reduces = any(each.reduces for each in nodes)
+        reduces = any(each.reduces or each.step == "dropout" for each in nodes)
         for source, leaf in list(self.leaves.items()):
             shape = take_views(self.tensors[source.index_], source.views).shape if leaf in nodes else ()
             if shape and (shape != traced.base.shape or reduces):
@@ -158,6 +159,11 @@ class Recogniser(DispatchMode):
         self.reduced_sizes.add(tensor.shape[axis])
         return self.exact(tensor)
 
+    def mask_keys(self, tensor: Tensor) -> tuple[Node, Node]:
+        first, second = (operand(f"key {len(self.masks)}.{index}", "row", "float32") for index in range(2))
+        self.masks[first, second] = tensor
+        return first, second
+
     def width(self) -> int:
         self.depends_on(max(self.reduced_sizes))
         return max(self.reduced_sizes)
@@ -181,9 +187,11 @@ class Recogniser(DispatchMode):
         if (name in VIEWS or name in PARTS) and overload != "dtype" and not kwargs:
             return self.view(op, ViewStep(name, overload or "default", tuple(map(frozen, args[1:]))), args[0])
         if name in ("expand", "expand_as"):  # operands broadcast anyway
-            self.remember(result := op(*args, **kwargs), Traced(result, self.exact(args[0])))
+            self.remember(result := op(*args, **kwargs), Intermediate(result, self.exact(args[0])))
             self.viewed |= {id(result), id(self.lookup(args[0]).base)}
             return result
+        if name.removesuffix("_") == "dropout" and not (args[1] and args[2]):  # torch returns the same tensor
+            return args[0]
         if (rule := rule_for(name.removesuffix("_"), overload)) and "out" not in kwargs:
             return self.arithmetic(op, rule, args, kwargs, in_place=name.endswith("_"))
         if name.endswith("_as") and name != "type_as":  # it will spell out the other tensor's sizes
@@ -226,7 +234,7 @@ class Recogniser(DispatchMode):
             self.dtype = dtype_name(torch.result_type(*args[:2]))
         nodes = rule(self, *args, **kwargs)
         for tensor, node in zip(tensors, nodes if isinstance(nodes, tuple) else (nodes,), strict=True):
-            traced = Traced(tensor, node if dtype == "float64" else rounded(rounded(node, self.dtype), dtype))
+            traced = Intermediate(tensor, node if dtype == "float64" else rounded(rounded(node, self.dtype), dtype))
             if tensor.dim() < args[0].dim():  # a reduction without keepdim
                 squeeze = ViewStep("squeeze", "dim", (self.axis,))
                 traced = replace(traced, base=tensor.unsqueeze(self.axis), views=(squeeze,))

@@ -74,7 +74,10 @@ class Surroundings:
 
     def is_current(self) -> bool:
         for read, value in self.settings:
-            if read() != value:
+            if isinstance(now := read(), Tensor) or now != value:
+                return False
+        for read in self.tensors:
+            if not isinstance(read(), Tensor):
                 return False
         for read, value in self.objects:  # noqa: SIM110  (it runs at every call, and a generator is slower)
             if read() is not value:

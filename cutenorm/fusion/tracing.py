@@ -19,7 +19,7 @@ from ..formula.text import to_text
 from ..torch_private import fake_tensors
 from .aten import mean_of
 from .errors import MOST_NORMS, MOST_OPERANDS, MOST_OUTPUTS, MOST_REDUCTIONS, FusionError, check_limit
-from .recogniser import Recogniser, Source, Traced, ViewStep, count_norms, take_views
+from .recogniser import Intermediate, Recogniser, Source, ViewStep, count_norms, take_views
 
 tracers: set[int] = set()  # the threads that are in `trace`
 
@@ -43,6 +43,7 @@ class Program(NamedTuple):
     formula: str
     numbers: tuple[float, ...]
     operands: tuple[Source, ...]
+    masks: tuple[int, ...]  # for each dropout, an operand of the full shape. Its keys follow the operands.
     results: tuple[Source | None, ...]  # counted through the call's tensors, then the formula's outputs
     container: str  # "tuple", "list", or "" for a lone tensor
     needs_sizes: bool  # it holds only for the sizes that it was traced with
@@ -153,6 +154,16 @@ class Assembly:
             operands[leaf] = operand(name, broadcast, str(leaf.dtype))
         return operands, list(sources.values()), full
 
+    def masks(
+        self, roots: Sequence[Node], operands: list[Node], full: torch.Size
+    ) -> tuple[list[Node], tuple[int, ...]]:
+        """The keys of the dropouts that are used, and Program.masks."""
+        used = {keys: tensor for keys, tensor in self.recogniser.masks.items() if keys[0] in ancestors(roots)}
+        whole = [index for index, each in enumerate(operands) if each.step == "element"]
+        if any(not whole or take_views(tensor, self.rows_last(tensor)).shape != full for tensor in used.values()):
+            raise FusionError("fuse cannot take aten.dropout of a tensor that is broadcast afterwards")
+        return [key for keys in used for key in keys], tuple(whole[0] for _ in used)
+
     def output(self, index: int, node: Node, tensor: Tensor, full: torch.Size) -> Output:
         moved = take_views(tensor, self.rows_last(tensor))
         if moved.shape not in (full, (*full[:-1], 1)):
@@ -165,7 +176,7 @@ class Assembly:
 
     def program(self, returned: Sequence[Any], container: str) -> Program:
         recogniser, results = self.recogniser, list[Source | None]()
-        computed: dict[tuple[int, Node | None], tuple[int, int, Traced]] = {}  # its output, its result, its trace
+        computed: dict[tuple[int, Node | None], tuple[int, int, Intermediate]] = {}  # its output, its result, its trace
         back = () if self.axis == -1 else (ViewStep("movedim", "int", (-1, self.axis)),)
         for index, tensor in enumerate(returned):
             if tensor is not None and id(tensor) not in recogniser.traced:
@@ -186,14 +197,17 @@ class Assembly:
             self.output(index, node, traced.base, full)
             for (_, index, traced), node in zip(computed.values(), substituted(roots, operands), strict=True)
         ]
-        formula = Formula(tuple(operands.values()), tuple(recogniser.numbers), tuple(outputs))
+        keys, masks = self.masks(roots, list(operands.values()), full)
+        formula = Formula((*operands.values(), *keys), tuple(recogniser.numbers), tuple(outputs))
         check_limit(count_norms(roots), MOST_NORMS, "norms")
         reductions = sum(
             1 if group[0].step in ("centre", "deviations") else len(group) for group in exchanges(formula.expanded)
         )
         check_limit(reductions, MOST_REDUCTIONS, "reductions")
         numbers = tuple(recogniser.numbers.values())
-        return Program(to_text(formula), numbers, tuple(sources), tuple(results), container, not recogniser.stand_ins)
+        return Program(
+            to_text(formula), numbers, tuple(sources), masks, tuple(results), container, not recogniser.stand_ins
+        )
 
 
 def share_welford_steps(roots: Sequence[Node]) -> list[Node]:

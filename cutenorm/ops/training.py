@@ -20,7 +20,7 @@ def picker(indices: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
     return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
-class Backward(NamedTuple):
+class GradientCall(NamedTuple):
     operation: Evaluation | None
     pick_operands: Callable[[Any], Sequence[Tensor]]  # from the saved tensors and the incoming gradients
     # From those, then the operation's outputs, then None: nothing for the first argument, and each operand's gradient.
@@ -34,15 +34,15 @@ class Training:
         self.pick_saved = picker(self.derivation.saved)
         self.outputs = len(operation.formula.outputs)  # the others are statistics
         self.constants = [index for index, flag in enumerate(self.derivation.differentiable) if not flag]
-        self.passes: dict[Hashable, Backward] = {}
+        self.passes: dict[Hashable, GradientCall] = {}
 
     def operation_for(self, formula: Formula, dependent_launch: int = WHERE_IT_PAYS) -> Evaluation:
         return evaluation(dependent_launch, to_text(formula), self.request.numbers)
 
-    def backward(self, incoming: Sequence[Tensor | None], needed: Sequence[bool], recompute: bool) -> Backward:
+    def backward(self, incoming: Sequence[Tensor | None], needed: Sequence[bool], recompute: bool) -> GradientCall:
         derived = self.derivation.backward([each is not None for each in incoming], needed, recompute)
         results = [-1 if index is None else index for index in (None, *derived.results)]
-        return Backward(
+        return GradientCall(
             self.operation_for(derived.formula) if derived.formula else None, picker(derived.operands), picker(results)
         )
 

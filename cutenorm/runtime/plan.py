@@ -18,7 +18,7 @@ from .driver import Launcher, SelectiveLauncher
 from .launches import Launch
 from .operation import Allocation, Operation
 from .overlap import overlap_guards
-from .symbolic import Trace
+from .symbolic import Script
 from .unrolled import unrolled_run
 
 
@@ -60,9 +60,9 @@ def launcher_for(launch: Launch, dependent: bool | None, device: int) -> Launche
 
 class Plan:
     def __init__(self, operation: Operation, tensors: Sequence[Tensor], device: int) -> None:
-        examples, trace, given = operation.outputs_for(tensors), Trace(), []
+        examples, script, given = operation.outputs_for(tensors), Script(), []
         for tensor in map(strided, tensors):
-            shape, strides = (tuple(map(trace.variable, numbers)) for numbers in (tensor.shape, tensor.strides))
+            shape, strides = (tuple(map(script.variable, numbers)) for numbers in (tensor.shape, tensor.strides))
             given.append(tensor._replace(shape=shape, strides=strides))
         arguments = (*(tensor.shape for tensor in given), *(tensor.strides for tensor in given))
         given = [each._replace(shape=tuple(size if size > 1 else int(size) for size in each.shape)) for each in given]
@@ -82,7 +82,7 @@ class Plan:
             )
             for launch in schedule.launches
         ]
-        self.resize = trace.compile(arguments, (tuple(recipes), tuple(settings), ()))
+        self.resize = script.compile(arguments, (tuple(recipes), tuple(settings), ()))
 
         self.operation, self.checks_overlap = operation, operation.checks_overlap and not made
         outputs = range(len(operation.input_names), len(operation.input_names) + len(examples))

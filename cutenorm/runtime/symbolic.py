@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Trace:
+class Script:
     def __init__(self) -> None:
         self.expressions: dict[str, Symbol] = {}  # by their source, in order
         self.guards: dict[str, tuple[Symbol, bool]] = {}
@@ -78,14 +78,14 @@ def binary(sign: str, function: Callable[[Any, Any], Any], identity: int | None 
         if type(other) is int and other == identity:
             return self
         left, right = (other, self) if swap else (self, other)
-        return self.trace.record(f"{{}} {sign} {{}}", function(example(left), example(right)), left, right)
+        return self.script.record(f"{{}} {sign} {{}}", function(example(left), example(right)), left, right)
 
     return method
 
 
 class Symbol:
-    def __init__(self, trace: Trace, name: str, value: Any, inputs: tuple["Symbol", ...]) -> None:
-        self.trace, self.name, self.value, self.inputs = trace, name, value, inputs
+    def __init__(self, script: Script, name: str, value: Any, inputs: tuple["Symbol", ...]) -> None:
+        self.script, self.name, self.value, self.inputs = script, name, value, inputs
 
     __add__ = __radd__ = binary("+", operator.add, identity=0)
     __mul__ = __rmul__ = binary("*", operator.mul, identity=1)
@@ -101,10 +101,10 @@ class Symbol:
     __gt__, __ge__ = binary(">", operator.gt), binary(">=", operator.ge)
 
     def __neg__(self) -> "Symbol":
-        return self.trace.record("-{}", -self.value, self)
+        return self.script.record("-{}", -self.value, self)
 
     def __bool__(self) -> bool:
-        self.trace.guards[self.name] = self, bool(self.value)
+        self.script.guards[self.name] = self, bool(self.value)
         return bool(self.value)
 
     def __index__(self) -> int:
@@ -124,7 +124,7 @@ def unguarded(function: Function) -> Function:
         value, symbols = function(*map(example, arguments)), symbols_in(arguments)
         if not symbols:
             return value
-        return symbols[0].trace.record(f"{{}}({', '.join(['{}'] * len(arguments))})", value, function, *arguments)
+        return symbols[0].script.record(f"{{}}({', '.join(['{}'] * len(arguments))})", value, function, *arguments)
 
     return recorded  # type: ignore[return-value]
 
