@@ -30,9 +30,7 @@ def parser() -> argparse.ArgumentParser:
     commands = main.add_subparsers(title="commands")
     show = commands.add_parser("info", help="print the card, the versions, the cache and the bundle")
     show.set_defaults(run=info.run)
-    build = commands.add_parser(
-        "compile", help="build a bundle of cubins; needs no GPU", description=precompile.__doc__
-    )
+    build = commands.add_parser("compile", help="build a bundle; needs no GPU", description=precompile.__doc__)
     build.set_defaults(run=precompile.run)
     several = partial(build.add_argument, nargs="+", action="extend", default=[])
     architectures = [f"sm_{capability}" for capability in SHARED_MEMORY_KIB]
