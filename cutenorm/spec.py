@@ -84,8 +84,8 @@ class NormSpec:
     def parameters(self) -> list[Parameter]:
         """Addresses come first: they are all that changes between two launches on tensors of the same shapes."""
         integers = [operand.name for operand in self.operands] + ["rows"]
-        if self.kernel == "forward":
-            integers += ["first_wave", "signals_early"]
+        # The first 48 bytes share a line of the constant cache. With a stride past it, one row of 4096 took 3% longer.
+        integers += ["signals_early"] * (self.kernel == "forward")
         for axis in range(1, self.axes):
             if axis != self.segment_axes:
                 integers += [f"size{axis}", f"magic{axis}", f"shift{axis}"]
@@ -95,6 +95,7 @@ class NormSpec:
                 integers.append(f"{operand.name}_step")
             if operand.access is Access.SHIFTED and not operand.written:
                 integers.append(f"{operand.name}_span")
+        integers += ["first_wave"] * (self.kernel == "forward")
         floats = [*["tile_nanoseconds"] * (self.kernel == "backward"), *(each.name for each in self.formula.numbers)]
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]
 

@@ -34,7 +34,7 @@ def launches_of(call):
     launches, real = [], Evaluation.schedule
     spy = mock.patch.object(Evaluation, "schedule", lambda *arguments: launches.extend(real(*arguments).launches))
     with spy, execution.recording(Target.named("sm_90")) as card:
-        card.memory, card.multiprocessors, card.resident_clusters = H200, 132, lambda *_: 132
+        card.memory, card.multiprocessors, card.resident_clusters = H200, 132, lambda *_: 2 * 132
         call()
     return launches
 

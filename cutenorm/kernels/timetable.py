@@ -14,18 +14,16 @@ from .values import Index, Invariant, registers, select
 
 HEAD_START_NANOSECONDS = 3000.0  # what the prefetch and the ring hold; half of it took 1.5% longer
 TOGETHER_NANOSECONDS = 8000  # a paced launch takes longer than this, so the starts of the one before it do not count
-LOOKS = 4  # a block may look before the others have written, so it looks at each of its first tiles
+LOOKS = 5  # a block may look before the others have written, so it looks at each of its first tiles
 
 # The two starts lie in a variable of the kernel's own. Launches that overlap can spoil them, which costs only the pace.
 # Each look has its own cache line, so that it can go through the L1 cache: all warps asking the L2 cache for one line
 # held the first blocks up.
 DECLARE = f".global .align {LINE} .u8 launch_starts[{LOOKS * LINE}]; mov.u32 $0, %globaltimer_lo;"
 RECORD = "st.relaxed.gpu.global.u32 [launch_starts+{offset}], $1; mov.u32 $0, 0;"
-# Straight into the register that is read at the next tile, so that nothing waits for the load now.
 LOOK = """{{
-.reg .pred due; .reg .u64 line;
-setp.lt.u32 due, $2, {looks}; mov.u64 line, launch_starts; mad.wide.u32 line, $2, {line}, line;
-@due ld.global.ca.u32 $0, [line+{offset}];
+.reg .u64 line; mov.u64 line, launch_starts; mad.wide.u32 line, $1, {line}, line;
+ld.global.ca.u32 $0, [line+{offset}];
 }}"""
 
 
@@ -37,6 +35,7 @@ class Timetable(Invariant):
         if self.applies:
             self.tile_nanoseconds, self.start = block.arguments["tile_nanoseconds"], assembly(DECLARE, "=r", Int32)
             self.starts, self.looks = registers(2, Int32), registers(1, Int32)
+            self.pace = registers(1)  # `tile_nanoseconds`, once the block knows that all started together
             self.starts.fill(self.start + 2**30)
             self.looks[0] = select(self.tile_nanoseconds > 0.0, Int32(0), LOOKS)
             self.record_start(block.thread.in_block == 0)
@@ -44,6 +43,7 @@ class Timetable(Invariant):
     @cute.jit
     def record_start(self, leads: Boolean) -> None:
         (x, y, _), (width, height, _) = cute.arch.block_idx(), cute.arch.grid_dim()
+        leads = leads & (self.tile_nanoseconds > 0.0)
         if leads & (x == 0) & (y == 0):
             self.record(0)
         if leads & (x == width - 1) & (y == height - 1):
@@ -58,9 +58,10 @@ class Timetable(Invariant):
         return (first < 2 * TOGETHER_NANOSECONDS) & (last < 2 * TOGETHER_NANOSECONDS)
 
     def look(self) -> None:
+        """Judges what the look before it found, and starts the next. So nothing waits for the loads."""
+        self.pace[0] = select(self.started_together(), self.tile_nanoseconds, 0.0)
         for index in range(2):
-            text = LOOK.format(looks=LOOKS, line=LINE, offset=4 * index)
-            self.starts[index] = assembly(text, "=r,0,r", Int32, self.starts[index], self.looks[0])
+            self.starts[index] = assembly(LOOK.format(line=LINE, offset=4 * index), "=r,r", Int32, self.looks[0])
         self.looks[0] += 1
 
     def elapsed(self) -> Uint32:
@@ -70,9 +71,9 @@ class Timetable(Invariant):
     @cute.jit
     def wait_for(self, tile: Index) -> None:
         if const_expr(self.applies):
-            if self.started_together():
-                deadline = cute.math.fma(Float32(tile), self.tile_nanoseconds, Float32(-HEAD_START_NANOSECONDS))
-                due = assembly("cvt.rzi.u32.f32 $0, $1;", "=r,f", Uint32, deadline)  # a negative one becomes 0
-                while self.elapsed() < due:
-                    pass
-            self.look()
+            if self.looks[0] < LOOKS:
+                self.look()
+            deadline = cute.math.fma(Float32(tile), self.pace[0], Float32(-HEAD_START_NANOSECONDS))
+            due = assembly("cvt.rzi.u32.f32 $0, $1;", "=r,f", Uint32, deadline)  # a negative one becomes 0
+            while self.elapsed() < due:
+                pass

@@ -99,7 +99,7 @@ class Launcher:
         self.table = (ctypes.c_void_p * len(codes))(*starts)
         self.table_address = ctypes.addressof(self.table)
         self.pack_addresses = struct.Struct(f"{addresses}Q").pack_into
-        self.pack_values = partial(struct.Struct(codes[addresses:]).pack_into, self.buffer, 8 * addresses)
+        self.pack_values = partial(struct.Struct(f"={codes[addresses:]}").pack_into, self.buffer, 8 * addresses)
         self.function, self.config, self.stream = kernel.function, config, 0
         self.setting: Sequence[float] = ()
 

@@ -90,7 +90,8 @@ def backward_schedule(
         count, dtype = axes.segments // rows * splits * per_block, formula.outputs[index - inputs].dtype
         sums.append(Sum(addresses[index], index, dtype, rows, count, width if is_wide else 1, pitch))
     # Where the segments leave some SMs idle, a launch that starts early would put two of its blocks on each of those.
-    leaves_idle = device.target.throttled and tiling.blocks_per_sm and axes.segments * most_splits < resident
+    could_double = device.target.throttled and device.resident_clusters(variant) > resident
+    leaves_idle = could_double and axes.segments * most_splits < resident
     shared_memory = limiting_shared_memory(tiling.blocks_per_sm, device.target) if leaves_idle else 0
     launches = [Launch(variant, (axes.segments * tiling.cluster, splits), addresses, values, shared_memory)]
     return Schedule(launches + [finish_launch(sums, device)] if sums else launches, workspaces)
