@@ -23,7 +23,7 @@ RECORD = ROOT / "tests/gpu-record.json"
 def run_tests(workers: int) -> dict[str, int]:
     """Those that need a GPU. The two that need most of its memory run by themselves."""
     counts = dict.fromkeys(("passed", "skipped"), 0)
-    for marks, processes in (("gpu and not huge", workers), ("huge", 0)):
+    for marks, processes in (("huge", 0), ("gpu and not huge", workers)):
         with tempfile.NamedTemporaryFile(suffix=".xml") as report:
             command = [sys.executable, "-m", "pytest", "-q", "-m", marks, f"-n{processes}", f"--junitxml={report.name}"]
             command += ["--dist=worksteal"] * (processes > 0)  # a few tests take a hundred times as long as most
@@ -51,8 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
         "date": str(date.today()),
         "card": torch.cuda.get_device_name(),
         "versions": installed_versions(["torch", "nvidia-cutlass-dsl", "cuda-bindings"]),
+        "sanitizers": run_sanitizers(),  # first, as they take the least time
         "tests": run_tests(arguments.workers),
-        "sanitizers": run_sanitizers(),
     }
     arguments.output.write_text(json.dumps(record, indent=1) + "\n")
     print(f"Wrote {arguments.output}")
