@@ -76,14 +76,15 @@ def assert_as_close_as_eager(ours, eager, exact, floor):
         assert error <= 3 * allowed + floor * max(size, (exact[0].numel() / wanted.numel()) ** 0.5), f"result {index}"
 
 
+def fused_eager_and_exact(function, tensors):
+    fused = cutenorm.fuse(function)
+    return results(fused, tensors), results(function, tensors), results(function, tensors, torch.float64)
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_fp32_values_and_gradients(device, seed):
     function, tensors = random_case(seed, device, [FP32])
-    everything = (
-        results(cutenorm.fuse(function), tensors),
-        results(function, tensors),
-        results(function, tensors, torch.float64),
-    )
+    everything = fused_eager_and_exact(function, tensors)
     for ours, eager, exact in zip(*everything, strict=True):
         assert_as_close_as_eager(ours, eager, exact, 2**-18)
 
@@ -91,11 +92,7 @@ def test_fp32_values_and_gradients(device, seed):
 @pytest.mark.parametrize("seed", range(100, 160))
 def test_16_bit_values_have_eagers_bits(device, seed):
     function, tensors = random_case(seed, device, [[BF16], [FP16], [BF16, BF16, FP32]][seed % 3])
-    everything = (
-        results(cutenorm.fuse(function), tensors),
-        results(function, tensors),
-        results(function, tensors, torch.float64),
-    )
+    everything = fused_eager_and_exact(function, tensors)
     for ours, eager, exact in zip(*everything, strict=True):
         assert_as_close_as_eager(ours, eager, exact, 2**-8)
     for ours, eager in zip(everything[0][0], everything[1][0], strict=True):
