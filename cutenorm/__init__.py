@@ -18,6 +18,7 @@ from .named_functions import (
     rmsnorm_quant,
 )
 from .ops.matrix_swap import transpose
+from .rope import qk_norm_rope
 from .runtime.bundle import BundleError
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ __all__ = [
     "native_layer_norm",
     "nn",
     "patch",
+    "qk_norm_rope",
     "rmsnorm",
     "rmsnorm_quant",
     "transpose",

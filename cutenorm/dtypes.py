@@ -1,6 +1,8 @@
 """Dtypes by name, for the layers that do not import torch."""
 
 ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1}
+ITEMSIZE |= {"int32": 4, "int64": 8}
+INDICES = ("int32", "int64")
 HALVES = ("float16", "bfloat16")
 KERNEL_FLOATS = (*HALVES, "float32")
 FLOATS = (*KERNEL_FLOATS, "float64")  # the CPU implementation also takes float64, for gradcheck

@@ -3,6 +3,7 @@
 from . import named_functions
 from .ops.library import define_composite
 from .ops.matrix_swap import transpose
+from .rope import qk_norm_rope, qk_norm_rope_in_place
 
 KEYWORDS = (
     "float weight_offset=0.0, ScalarType? round_to=None, ScalarType? out_dtype=None, int dim=-1, Tensor? gate=None, "
@@ -25,3 +26,11 @@ SIGNATURES = {
 for name, signature in SIGNATURES.items():
     define_composite(name, signature, getattr(named_functions, name))
 define_composite("transpose", "(Tensor x) -> Tensor", transpose)
+# A schema cannot make a write depend on an argument, so the op that works in place has a name of its own.
+ROPE = (
+    "Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps=1e-06, *, Tensor? positions=None, "
+    "int? rotary_dim=None, int rotary_offset=0, bool interleaved=False, bool across_heads=False, bool center=False, "
+    "float weight_offset=0.0, ScalarType? round_to=None"
+)
+define_composite("qk_norm_rope", f"(Tensor q, Tensor k, {ROPE}) -> (Tensor, Tensor)", qk_norm_rope)
+define_composite("qk_norm_rope_", f"(Tensor(a!) q, Tensor(b!) k, {ROPE}) -> ()", qk_norm_rope_in_place)

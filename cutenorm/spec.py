@@ -16,6 +16,7 @@ VECTOR_BYTES = 16
 MAX_WIDTH = 2**31 - 1
 # A forward parameter with no stride along the last leading axis is the same for each aligned run of this many rows.
 SHARING_ROWS = 16
+LONGEST_TABLE_RUN = 4
 
 # A kernel parameter: its name, and its `struct` code ("q" is a 64-bit integer, "f" a float).
 Parameter = tuple[str, Literal["q", "f"]]
@@ -34,6 +35,7 @@ class Access(str, Enum):
 class Role(str, Enum):
     STREAM = "stream"  # each row has its own elements
     PARAMETER = "parameter"  # many rows read the same ones
+    TABLE = "table"  # a few neighbouring rows read the same ones, as a token's heads do its cosines
     SUM = "sum"  # an output that adds up many rows; the kernel writes partial sums in fp32
     SIDE = "side"  # a few bytes a row: a statistic or a scale
 
@@ -48,7 +50,8 @@ class Operand:
     access: Access
     axes: int = 0  # it has strides along this many of the leading axes; 0 is one row shared by all
     written: bool = False
-    run: int = 1  # column-major: how many neighbouring rows one aligned access can move
+    run: int = 1  # column-major: how many neighbouring rows one aligned access can move; table: how many share it
+    looked_up: bool = False  # an index picks its row
 
     @property
     def itemsize(self) -> int:
@@ -78,6 +81,11 @@ class NormSpec:
         return [operand for operand in self.operands if operand.role is role and operand.written == written]
 
     @cached_property
+    def table_run(self) -> int:
+        """Aligned runs of this many rows share all tables."""
+        return min((operand.run for operand in self.having(Role.TABLE)), default=1)
+
+    @cached_property
     def costly_steps(self) -> int:
         return sum(each.is_wide and each.step in STEPS and STEPS[each.step].costly for each in self.formula.nodes)
 
@@ -95,6 +103,7 @@ class NormSpec:
                 integers.append(f"{operand.name}_step")
             if operand.access is Access.SHIFTED and not operand.written:
                 integers.append(f"{operand.name}_span")
+            integers += [f"{operand.name}_pitch", f"{operand.name}_count"] * operand.looked_up
         integers += ["first_wave"] * (self.kernel == "forward")
         floats = [*["tile_nanoseconds"] * (self.kernel == "backward"), *(each.name for each in self.formula.numbers)]
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]
@@ -127,8 +136,6 @@ class TransposeSpec:
         names += [f"{name}{axis}" for axis in range(1, self.axes) for name in ("size", "magic", "shift")]
         return [(name, "q") for name in names]
 
-
-Spec = NormSpec | FinishSpec | TransposeSpec
 
 SHARED_MEMORY_KIB = {
     80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 107: 227, 110: 227, 120: 99, 121: 99,

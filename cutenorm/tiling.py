@@ -4,9 +4,12 @@ import hashlib
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Literal
 
 from .dtypes import ITEMSIZE
-from .spec import VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Role, Spec, Target, TransposeSpec
+from .formula.analysis import pairings
+from .formula.pairing import Pairing
+from .spec import VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Parameter, Role, Target, TransposeSpec
 
 WARP = 32
 SECTOR = 32  # bytes that the L2 cache moves at a time
@@ -63,6 +66,26 @@ class Tiling:
         return self.cluster * self.block_columns
 
 
+@dataclass(frozen=True)
+class PairSpec:
+    """The two parts of a formula in one launch. Each block works on one of them."""
+
+    parts: tuple["Variant", ...]
+    kernel: Literal["pair"] = "pair"
+
+    def parameters(self) -> list[Parameter]:
+        addresses, others = list[Parameter](), list[Parameter]([("second_share", "q")])
+        for index, part in enumerate(self.parts):
+            assert isinstance(part.spec, NormSpec)
+            own = [(f"{index}.{name}", code) for name, code in part.spec.parameters()]
+            addresses += own[: len(part.spec.operands)]
+            others += [*own[len(part.spec.operands) :], (f"{index}.grid_x", "q"), (f"{index}.grid_y", "q")]
+        return addresses + sorted(others, key=lambda parameter: parameter[1] == "f")
+
+
+Spec = NormSpec | PairSpec | FinishSpec | TransposeSpec
+
+
 @dataclass(frozen=True, repr=False)
 class Variant:
     """All that the compiler needs."""
@@ -79,6 +102,8 @@ class Variant:
     def threads(self) -> int:
         if self.tiling:
             return self.tiling.threads
+        if isinstance(self.spec, PairSpec):
+            return max(part.threads for part in self.spec.parts)
         return FINISH_THREADS if isinstance(self.spec, FinishSpec) else TRANSPOSE_THREADS
 
     @property
@@ -90,6 +115,8 @@ class Variant:
         """0 leaves the registers to the compiler. It then delays an aligned transpose's loads: 1.12, against 1.05."""
         if self.tiling:
             return self.tiling.blocks_per_sm
+        if isinstance(self.spec, PairSpec):
+            return min(part.blocks_per_sm for part in self.spec.parts)
         return 4 if isinstance(self.spec, TransposeSpec) and self.spec.vectors else 0
 
 
@@ -121,10 +148,10 @@ def transpose_lead(spec: TransposeSpec) -> int:
 
 def is_staged(spec: NormSpec, operand: Operand, tiling: Tiling) -> bool:
     """Whether an input comes through the cp.async ring."""
-    if operand.written or operand.role is Role.PARAMETER:
+    if operand.written or operand.role in (Role.PARAMETER, Role.TABLE):
         return False
     whole_vectors = operand.access is Access.VECTOR and spec.width % tiling.vector_size == 0
-    statistic = operand.access is Access.SCALAR and operand.itemsize == 4 and spec.kernel == "backward"
+    statistic = operand.access is Access.SCALAR and operand.dtype == "float32" and spec.kernel == "backward"
     return operand.access is Access.SHIFTED or (tiling.stages > 0 and (whole_vectors or statistic))
 
 
@@ -173,8 +200,22 @@ def ring_bytes(operand: Operand, tiling: Tiling) -> int:
     return ring_stages(operand, tiling) * slots * slot_bytes(operand, tiling)
 
 
+def rotates_in_registers(pairing: Pairing, tiling: Tiling) -> bool:
+    """Whether a pair lies in one vector, or in two whose numbers within their warp differ in one bit."""
+    if not pairing.keeps_whole(tiling.vector_size):
+        return False
+    edges = (pairing.head, pairing.start, tiling.lanes * tiling.vectors * tiling.vector_size)
+    return bool(pairing.adjacent) or (pairing.size.bit_count() == 1 and all(edge % pairing.size == 0 for edge in edges))
+
+
+def rotation_bytes(spec: NormSpec, tiling: Tiling) -> int:
+    """Other pairs meet in shared memory, in fp32."""
+    in_registers = all(rotates_in_registers(each, tiling) for each in pairings(spec.formula))
+    return 0 if in_registers else 4 * tiling.block_rows * tiling.tile_columns
+
+
 def shared_memory_bound(spec: NormSpec, tiling: Tiling) -> int:
-    buffers, warps = [16], tiling.warps * tiling.cluster  # the cluster's barriers
+    buffers, warps = [16, rotation_bytes(spec, tiling)], tiling.warps * tiling.cluster  # 16: the cluster's barriers
     if warps > 1:
         buffers.append(2 * 4 * tiling.block_rows * exchanged_values(spec, tiling) * power_of_two(warps))
     for operand in spec.operands:

@@ -5,10 +5,14 @@ import re
 import pytest
 import torch
 import transformers
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanRMS_norm
+from diffusers.models.transformers.transformer_flux import FluxTransformerBlock
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import nn
 from transformers.models.bert.modeling_bert import BertOutput
 from transformers.models.dinov2.modeling_dinov2 import Dinov2LayerScale
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
 import cutenorm
 
@@ -43,6 +47,51 @@ def test_dinov2s_layer_scale(device, recipes):
     norm, (x, residual) = randomised(nn.LayerNorm(WIDTH, 1e-6), device), randn(2, 3, 40, WIDTH, device=device)
     total = scale(x) + residual
     assert_like_eager(recipes["layer_scale"](x, residual, scale.lambda1, norm.weight, norm.bias), (norm(total), total))
+
+
+class Answers(nn.Module):
+    """Stands for an attention or an MLP: it gives what it was told to, and keeps its input."""
+
+    def __init__(self, answer):
+        super().__init__()
+        self.answer = answer
+
+    def forward(self, hidden_states, *arguments, **keywords):
+        self.seen = hidden_states
+        return self.answer
+
+
+def test_fluxs_gated_adaln(device, recipes):
+    block = randomised(FluxTransformerBlock(WIDTH, 2, 128), device)
+    (x, residual, text), embedding = randn(3, 3, 40, WIDTH, device=device), randn(3, WIDTH, device=device)
+    block.attn, block.ff = Answers((x, text)), Answers(torch.zeros_like(x))
+    with torch.no_grad():
+        _, gate, shift, scale, _ = block.norm1(residual, emb=embedding)
+        _, total = block(residual, text, embedding)
+    assert_like_eager(recipes["flux_adaln"](x, residual, gate, scale, shift), (block.ff.seen, total))
+
+
+@pytest.mark.parametrize("tokens", [(), (40,)], ids=["per sample", "per token"])
+def test_wans_gated_adaln(device, recipes, tokens):
+    block = randomised(WanTransformerBlock(WIDTH, 8, 2), device)
+    (x, residual), embedding = randn(2, 3, 40, WIDTH, device=device), randn(3, *tokens, 6, WIDTH, device=device)
+    block.attn1, block.attn2, block.ffn = Answers(x), Answers(torch.zeros_like(x)), Answers(torch.zeros_like(x))
+    with torch.no_grad():
+        total = block(residual, None, embedding, None)
+        _, _, gate, shift, scale, _ = (block.scale_shift_table + embedding.float()).view(3, -1, 6, WIDTH).unbind(2)
+    assert_like_eager(recipes["wan_adaln"](x, residual, gate, scale, shift), (block.ffn.seen, total))
+
+
+def test_wans_channel_norm(device, recipes):
+    norm, x = randomised(WanRMS_norm(96, images=False), device), randn(2, 96, 3, 8, 10, device=device)
+    assert_like_eager(recipes["wan_channel_norm"](x, norm.gamma), nn.functional.silu(norm(x)))
+
+
+def test_qwen3s_rope(device, recipes):
+    q_norm, k_norm = (randomised(Qwen3RMSNorm(128), device) for _ in range(2))
+    q, k, tables = (randn(*shape, 128, device=device) for shape in ((2, 9, 8), (2, 9, 2), (2, 2, 9)))
+    wanted = apply_rotary_pos_emb(q_norm(q).transpose(1, 2), k_norm(k).transpose(1, 2), *tables)
+    assert_like_eager(recipes["qwen3_rope"](q, k, q_norm.weight, k_norm.weight, *tables), wanted)
 
 
 def bert_output(device, dtype):

@@ -17,7 +17,7 @@ LAYERS = [
     {"runtime"},
     {"ops"},
     {"options", "fusion"},
-    {"named_functions", "released_ops"},
+    {"named_functions", "released_ops", "rope"},
     {"nn", "flashinfer", "public_ops"},
     {"integrations"},
     {"__init__"},

@@ -5,6 +5,7 @@ from functools import cache
 from ..dtypes import HALVES, KERNEL_FLOATS
 from .definition import Formula
 from .graph import Node, ancestors
+from .pairing import Pairing
 from .steps import STEPS
 
 
@@ -24,13 +25,25 @@ def exchanges(formula: Formula) -> list[list[Node]]:
     return list(groups.values())
 
 
+@cache
+def pairings(formula: Formula) -> list[Pairing]:
+    """Of its rotations."""
+    return list(dict.fromkeys(Pairing.of(each) for each in formula.nodes if each.step == "rotate"))
+
+
+@cache
+def looked_up(formula: Formula) -> set[Node]:
+    """The tables whose rows an index picks. Their last axis but one lines up with none of the rows' axes."""
+    return {each.inputs[0] for each in formula.nodes if each.step == "look_up"}
+
+
 def is_zero_outside(value: Node, missing_row: bool = False) -> bool:
     """Whether it needs no mask past the end of a row, or in a row past the last one. Loads give zeros there."""
     zero, finite = dict[Node, bool](), dict[Node, bool]()
     for each in ancestors([value]):
         step = STEPS.get(each.step)
         if step is None or not (each.is_wide or missing_row):
-            zero[each], finite[each] = each.step == "element" or (each.step == "column" and not missing_row), True
+            zero[each], finite[each] = each.step == "element" or (each.is_wide and not missing_row), True
         else:
             finite[each] = not step.singular and all(finite[source] for source in each.inputs)
             zero[each] = finite[each] and bool(step.zero_if and step.zero_if(zero[source] for source in each.inputs))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from ..dtypes import holds_exactly
 from .graph import Node, ancestors, number, operand, substituted
@@ -23,6 +24,15 @@ class Output:
     order: tuple[int, ...] | None = None
     # Makes it a sum over rows. It has one axis for each flag, counted from the end; False is an axis of size 1.
     spans: tuple[bool, ...] | None = None
+    second: bool | None = None  # True if it belongs to the second part, whose rows have a shape of their own
+
+
+class Part(NamedTuple):
+    """The outputs that share one shape of rows, as Q's and K's each do, with the operands that they read."""
+
+    formula: "Formula"
+    operands: tuple[int, ...]  # their places in the whole formula
+    outputs: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,26 @@ class Formula:
     @cached_property
     def working_dtype(self) -> str:
         return "float64" if any(each.dtype == "float64" for each in self.operands) else "float32"
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        groups = [
+            tuple(index for index, output in enumerate(self.outputs) if bool(output.second) == second)
+            for second in (False, True)
+        ]
+        if not all(groups):
+            return [Part(self, tuple(range(len(self.operands))), max(groups))]
+        parts = []
+        for group in groups:
+            outputs = tuple(replace(self.outputs[index], like=None, second=None) for index in group)
+            used = ancestors(output.node for output in outputs)
+            read = {index: each for index, each in enumerate(self.operands) if each in used}
+            parts.append(Part(replace(self, operands=tuple(read.values()), outputs=outputs), tuple(read), group))
+        return parts
+
+    def in_second_part(self, value: Node) -> bool:
+        """For an operand, or a node of the expanded formula."""
+        return len(self.parts) > 1 and value in self.parts[1].formula.expanded.nodes
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Formula":
         outputs = tuple(replace(output, node=new) for output, new in zip(self.outputs, nodes, strict=True))

@@ -97,7 +97,8 @@ def backward_pass(
             key = value, source.dtype, source.is_wide, spans if summed else None
             if key not in outputs:
                 extent = "element" if source.is_wide else "row"
-                outputs[key] = Output(f"d{source.name}", value, str(source.dtype), extent, spans=key[-1])
+                second = forward.in_second_part(source) or None
+                outputs[key] = Output(f"d{source.name}", value, str(source.dtype), extent, spans=key[-1], second=second)
                 homes.append(saved.get(source))
             results.append(len(tensors) + list(outputs).index(key))
     if not outputs:
@@ -106,9 +107,15 @@ def backward_pass(
     if not any(each.step == "element" for each in used):  # some operand must give the shape
         used |= {each for each in tensors if each}
     read = [each for each in tensors if each in used]
-    first = next((index for index, each in enumerate(read) if each.step == "element"), None)
+
+    def first_stream(output: Output) -> int | None:
+        own = ancestors([output.node]) if len(forward.parts) > 1 else read
+        return next((index for index, each in enumerate(read) if each.step == "element" and each in own), None)
+
     laid_out = [
-        output if output.spans is not None else replace(output, like=read.index(home) if home in read else first)
+        output
+        if output.spans is not None
+        else replace(output, like=read.index(home) if home in read else first_stream(output))
         for output, home in zip(outputs.values(), homes, strict=True)
     ]
     formula = Formula(tuple(read), forward.numbers, tuple(laid_out), is_gradient=True)
@@ -167,7 +174,7 @@ class Derivation:
             for flag, output in zip(self.differentiable, self.outputs, strict=True)
         ):
             found = inputs  # nothing else has the full shape
-        return dict(sorted(found.items(), key=lambda item: (item[0].step in ("column", "row"), item[1])))
+        return dict(sorted(found.items(), key=lambda item: (item[0].step in BROADCASTS[1:], item[1])))
 
     def row_statistics(self, needed: list[Node]) -> list[Node]:
         """The fewest per-row values of the forward that spare the backward every one of its reductions."""
@@ -191,7 +198,10 @@ class Derivation:
         """The formula, with the statistics as further outputs where they are not among its own."""
         extra = [each for each in self.statistics if self.holder(self.formula, each) is None]
         dtype = self.formula.working_dtype
-        outputs = [Output(f"statistic {index}", each, dtype, "row") for index, each in enumerate(extra)]
+        outputs = [
+            Output(f"statistic {index}", each, dtype, "row", second=self.formula.in_second_part(each) or None)
+            for index, each in enumerate(extra)
+        ]
         return replace(self.formula, outputs=(*self.formula.outputs, *outputs))
 
     @staticmethod

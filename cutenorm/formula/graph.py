@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Union
 
 # How an operand lines up with the rows. An "element" has the full shape. A "column" has the full width, and a "row"
-# a width of 1; their other axes broadcast.
-BROADCASTS = ("element", "column", "row")
+# a width of 1; their other axes broadcast. So do those of a "table", which has a rotation's width, and of an "index",
+# a whole number for each row.
+BROADCASTS = ("element", "column", "row", "table", "index")
+ALWAYS_WIDE = ("element", "column", "table", "dropout", "rotate", "if_rotated")
 Term = Union["Node", float]
 
 
@@ -49,7 +51,7 @@ interned: dict[tuple[object, ...], Node] = {}
 
 def node(step: str, *terms: Term, name: str = "", dtype: str | None = None, reduces: bool = False) -> Node:
     inputs = tuple(term if isinstance(term, Node) else literal(term) for term in terms)
-    is_wide = step in ("element", "column", "dropout") or (not reduces and any(each.is_wide for each in inputs))
+    is_wide = step in ALWAYS_WIDE or (not reduces and any(each.is_wide for each in inputs))
     return interned.setdefault((step, inputs, name, dtype), Node(step, inputs, name, dtype, reduces, is_wide))
 
 

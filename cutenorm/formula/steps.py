@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from ..dtypes import QUANT_BLOCK, holds_exactly
 from .graph import Node, Term, node, rewritten
+from .pairing import angles_in_torch, if_rotated_in_torch, look_up_in_torch, rotate_in_torch
 from .philox import dropout_in_torch
 
 STEPS: dict[str, "Step"] = {}
@@ -32,6 +33,7 @@ class Step:
     over_row: bool = False  # its definition ends in such a step, and so gives one value for the row
     # Both forms get whole rows or vectors as the first input, and `dsl` also gets the vector's first column, last.
     positional: bool = False
+    moves: bool = False  # it moves values between columns, by the Pairing in its last inputs; see kernels/rotation.py
     zero_if: Callable[[Iterable[bool]], bool] | None = None  # `any` or `all` of its inputs are zero
     singular: bool = False  # finite inputs may give an infinity
     costly: bool = False  # it takes the special function unit
@@ -48,6 +50,10 @@ class Step:
 
 def constant(gradient: Node, result: Node, *inputs: Node) -> list[None]:
     return [None] * len(inputs)
+
+
+def first(zeros: Iterable[bool]) -> bool:
+    return next(iter(zeros))
 
 
 def mean_in_float64(rows: Any) -> Any:
@@ -151,8 +157,23 @@ Step("gelu_tanh", 1, definition=lambda a: a * sigmoid(a * fma(a * a, 0.044715, 1
 # Zero where the element's 16 random bits are below `threshold`. The keys are per-row operands.
 dropout: Step = Step(
     "dropout", 4, dsl=lambda dsl, *inputs: dsl.dropout(*inputs), torch=dropout_in_torch, positional=True,
-    derivative=lambda g, y, a, *mask: (dropout(g, *mask), None, None, None), zero_if=lambda zeros: next(iter(zeros)),
+    derivative=lambda g, y, a, *mask: (dropout(g, *mask), None, None, None), zero_if=first,
 )
+
+# Within a row. A pair (a, b) becomes (-b, a), and a column that does not rotate 0.
+rotate: Step = Step(
+    "rotate", 5, torch=rotate_in_torch, positional=True, moves=True,
+    derivative=lambda g, y, a, *pairing: (-rotate(g, *pairing), *[None] * 4), zero_if=first,
+)
+if_rotated: Step = Step(
+    "if_rotated", 6, torch=if_rotated_in_torch, positional=True, moves=True,
+    derivative=lambda g, y, a, b, *pairing: (if_rotated(g, 0.0, *pairing), if_rotated(0.0, g, *pairing), *[None] * 4),
+)
+# (a table, the row's width, the table's, the pairing): each column's entry, or 0. A table of half the size has one for
+# each pair.
+angles = Step("angles", 7, torch=angles_in_torch, moves=True, derivative=constant, zero_if=first)
+# The row of a table that an index names, or zeros if there is none.
+look_up = Step("look_up", 2, torch=look_up_in_torch, derivative=constant, zero_if=first)
 
 # Over a row.
 per_column = Step("per_column", 0, derivative=constant)  # 1 / width, which the evaluators know

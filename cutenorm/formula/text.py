@@ -2,15 +2,16 @@
 
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
-from ..dtypes import FLOATS, ITEMSIZE
+from ..dtypes import FLOATS, INDICES, QUANT_MAX
 from .definition import EXTENTS, Formula, Output
 from .graph import BROADCASTS, Node, literal, node, number, operand
-from .steps import STEPS
+from .pairing import Pairing
+from .steps import STEPS, Step
 
 VERSION = 1
 # Far above what `fuse` takes, since derived gradients are longer than their formulas.
@@ -51,6 +52,20 @@ def one_of(value: str, allowed: Collection[str], what: str) -> str:
     return value
 
 
+def check_tables(step: Step, inputs: Sequence[Node]) -> None:
+    """Kernels make addresses from these steps' inputs."""
+    kinds = tuple(each.step for each in inputs)
+    allowed = {"look_up": [("table", "index")], "angles": [("table",), ("look_up",)]}.get(step.name, [()])
+    special = tuple(kind for kind in kinds if kind in ("table", "index", "look_up"))
+    require(special in allowed and kinds[: len(special)] == special, f"{step.name} cannot take {', '.join(kinds)}")
+    if step.moves:
+        layout = inputs[1 + (step.name == "if_rotated") :]
+        require(all(each.step == "literal" for each in layout), f"{step.name}'s pairing is not made of literals")
+        pairing = Pairing.of(step(*inputs))
+        fits = step.name != "angles" or float(layout[1].name) in (pairing.size, pairing.size / 2)
+        require(pairing.is_valid and fits, f"{step.name}'s pairing {tuple(pairing)} is impossible")
+
+
 class Reader:
     def __init__(self, parts: dict[str, Any]) -> None:
         for part in parts:
@@ -58,7 +73,11 @@ class Reader:
         self.is_gradient = parts["gradient"] is True
         require(len(parts["steps"]) <= MOST_STEPS, f"it has more than {MOST_STEPS} steps")
         self.operands = tuple(
-            operand(str(name), one_of(broadcast, BROADCASTS, "broadcast"), one_of(dtype, FLOATS, "operand dtype"))
+            operand(
+                str(name),
+                one_of(broadcast, BROADCASTS, "broadcast"),
+                one_of(dtype, INDICES if broadcast == "index" else FLOATS, "operand dtype"),
+            )
             for name, broadcast, dtype in parts["operands"]
         )
         self.numbers = tuple(number(str(name)) for name in parts["numbers"])
@@ -79,7 +98,8 @@ class Reader:
         step = STEPS[one_of(name, STEPS, "step")]
         dtype = one_of(arguments.pop(), FLOATS, "dtype to round to") if name == "round" else None
         require(len(arguments) == step.arity, f"{name} takes {step.arity} inputs, not {len(arguments)}")
-        inputs = map(self.value, arguments)
+        inputs = list(map(self.value, arguments))
+        check_tables(step, inputs)
         return node(name, *inputs, dtype=dtype) if dtype else step(*inputs)
 
     def output(self, given: dict[str, Any]) -> Output:
@@ -88,7 +108,7 @@ class Reader:
         tuples: dict[str, Any] = {key: tuple(given[key]) for key in ("order", "spans") if key in given}
         read: dict[str, Any] = {"name": str(given["name"]), "node": self.value(given["node"])}
         output = Output(**given | tuples | read)
-        one_of(output.dtype, FLOATS if output.spans is not None else ITEMSIZE, "output dtype")
+        one_of(output.dtype, FLOATS if output.spans is not None else (*FLOATS, *QUANT_MAX), "output dtype")
         one_of(output.extent, EXTENTS[:2] if self.is_gradient else EXTENTS, "extent")
         require(self.is_gradient or output.spans is None, f"{output.name} is summed over rows, but is no gradient")
         order, like = output.order or (), output.like or 0
@@ -96,6 +116,8 @@ class Reader:
         require(sorted(order) == list(range(len(order))), f"{output.name}'s order is no permutation")
         require(0 <= like < len(self.operands), f"{output.name} is laid out like an operand that is not there")
         require(all(type(flag) is bool for flag in output.spans or ()), f"{output.name}'s spans are not flags")
+        require(output.node.step not in ("table", "look_up", "index"), f"{output.name} is a table or an index")
+        require(output.second in (None, True), f"{output.name}'s part is no flag")
         require(output.extent in ("element", "block") or not output.node.is_wide, f"{output.name} is too wide")
         return output
 

@@ -15,15 +15,17 @@ from torch import Tensor, is_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from ..ops.calls import call
-from ..ops.checks import check_tensors
+from ..ops.checks import check_tensors, concrete
 from ..ops.dropout import draw_keys
 from ..ops.evaluation import WHERE_IT_PAYS, Request
 from ..runtime.operation import memory_order
 from ..torch_private import constant_under_dynamo
+from .assembly import Program
 from .errors import FusionError
-from .recogniser import ANY_SIZE, Source, take_views
+from .recogniser import ANY_SIZE
 from .surroundings import Surroundings, is_setting
-from .tracing import Blank, Program, trace, tracers
+from .tracing import Blank, trace, tracers
+from .views import Source, take_views
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 TENSOR = ("a tensor",)  # stands in a call's settings where it has one
@@ -114,15 +116,6 @@ def program_for(number: str, version: str, call: tuple[Any, ...], described: tup
     return fusions[number].program(version, call, described, stand_ins)
 
 
-def concrete(value: Any) -> Any:
-    """A number that a tracer has made symbolic is tied to its value."""
-    if is_dynamo_compiling() or isinstance(value, torch.SymInt | torch.SymFloat):
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-        return guard_scalar(value)
-    return value
-
-
 def may_vary(size: int, traced: bool) -> bool:
     if not traced:
         return size != 1
@@ -131,11 +124,19 @@ def may_vary(size: int, traced: bool) -> bool:
     return not has_static_value(size)
 
 
-def describe_tensor(tensor: Tensor, stand_ins: bool) -> tuple[Any, ...]:
+def odd_axis(tensor: Tensor, others: Sequence[Tensor]) -> int | None:
+    """The one leading axis in which it cannot broadcast against the first tensor like it, as K's heads against Q's."""
+    first = [each for each in others if each.dim() == tensor.dim()][0]
+    sizes = list(zip(first.shape[:-1], tensor.shape[:-1], strict=True))
+    odd = [axis for axis, (own, other) in enumerate(sizes) if own != 1 and other != 1 and own != other]
+    return odd[0] if len(odd) == 1 else None
+
+
+def describe_tensor(tensor: Tensor, others: Sequence[Tensor], stand_ins: bool) -> tuple[Any, ...]:
     """The fields of a Blank after its name."""
-    traced, last = torch.compiler.is_compiling(), tensor.dim() - 1
+    traced, last, odd = torch.compiler.is_compiling(), tensor.dim() - 1, odd_axis(tensor, others)
     shape = [
-        ANY_SIZE if stand_ins and axis < last and may_vary(size, traced) else concrete(size)
+        ANY_SIZE * (2 if axis == odd else 1) if stand_ins and axis < last and may_vary(size, traced) else concrete(size)
         for axis, size in enumerate(tensor.shape)
     ]
     expanded = [True if stride == 0 else False for stride in tensor.stride()]  # noqa: SIM210  (makes Dynamo decide)
@@ -145,7 +146,7 @@ def describe_tensor(tensor: Tensor, stand_ins: bool) -> tuple[Any, ...]:
 def find_program(number: str, version: str, call: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
     check_tensors([f"tensor {index}" for index in range(len(tensors))], tensors)
     for stand_ins in (True, False):
-        described = tuple([describe_tensor(tensor, stand_ins) for tensor in tensors])
+        described = tuple([describe_tensor(tensor, tensors, stand_ins) for tensor in tensors])
         program = program_for(number, version, call, described, stand_ins)
         if program is not None:
             return program

@@ -1,12 +1,11 @@
 """Turns torch ops into a formula, one at a time, as they run on tensors that have no memory.
 
-Arithmetic becomes steps, each followed by the rounding that eager torch makes. Views become no steps: those of an
-argument are taken before the launch, and those of a result after it.
+Arithmetic becomes steps, each followed by the rounding that eager torch makes.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +18,15 @@ from ..ops.checks import LARGEST_FLOAT
 from ..torch_private import DispatchMode, tree_flatten, tree_map_only
 from .aten import Axes, rule_for
 from .errors import MOST_NORMS, MOST_OPS, FusionError, Unsupported, check_limit
+from .pieces import Joiner, Piece
+from .views import Intermediate, RowView, Source, ViewStep, row_view, same_elements, take_views
 
 # The size that stands for a leading axis of any size. It is a prime, so it shows in the sizes that are made from it.
 ANY_SIZE = 1009
 LITERALS = (0, 1, -1, 2, 0.5)  # other numbers are passed at launch, so that a new value compiles nothing
 # Views that do the same for any size, and those that take a part of one axis, with the place of their `dim` argument.
 VIEWS = {"alias", "unsqueeze", "squeeze", "t", "mT", "transpose", "permute", "movedim", "flatten", "view", "reshape"}
+VIEWS |= {"view_as_real"}
 PARTS = {
     "select": 0,
     "slice": 0,
@@ -39,43 +41,6 @@ PARTS = {
 
 class NeedsSizes(Exception):
     """The function depends on the size of an axis that was traced as ANY_SIZE."""
-
-
-class ViewStep(NamedTuple):
-    op: str
-    overload: str
-    arguments: tuple[Any, ...]
-    part: int | None = None  # where the op gives several views
-
-
-class Source(NamedTuple):
-    """One of the call's tensors, or one of the kernel's outputs, and the views to take of it."""
-
-    index_: int
-    views: tuple[ViewStep, ...] = ()
-
-
-def take_views(tensor: Any, views: Sequence[tuple[Any, ...]]) -> Tensor:
-    for op, overload, arguments, part in views:
-        tensor = getattr(getattr(torch.ops.aten, op), overload)(tensor, *arguments)
-        tensor = tensor if part is None else tensor[part]
-    return tensor
-
-
-@dataclass(frozen=True)
-class Intermediate:
-    """A tensor of the function: `views` of `base`, which is one of the call's tensors or else the value of `node`."""
-
-    base: Tensor
-    node: Node | None = None
-    argument: int | None = None
-    views: tuple[ViewStep, ...] = ()
-
-
-def same_elements(first: Tensor, second: Tensor) -> bool:
-    strides = zip(first.shape, first.stride(), second.stride(), strict=False)
-    same_start = first.shape == second.shape and first.storage_offset() == second.storage_offset()
-    return same_start and all(size == 1 or own == other for size, own, other in strides)
 
 
 class Recogniser(DispatchMode):
@@ -94,6 +59,7 @@ class Recogniser(DispatchMode):
         self.leaves: dict[Source, Node] = {}
         self.numbers: dict[Node, float] = {}
         self.masks: dict[tuple[Node, Node], Tensor] = {}  # each dropout's keys, and its input
+        self.joiner = Joiner(self)
         self.axis, self.reduced_sizes = -1, set[int]()
         self.ops, self.dtype = 0, "float32"
 
@@ -110,9 +76,12 @@ class Recogniser(DispatchMode):
         self.kept.append(tensor)
         self.traced[id(tensor)] = traced
 
+    def tensor_of(self, source: Source) -> Tensor:
+        return take_views(self.tensors[source.index_], source.views)
+
     def leaf(self, source: Source) -> Node:
         """Every leaf counts as an element until the whole shape is known."""
-        dtype = dtype_name(self.tensors[source.index_].dtype)
+        dtype = dtype_name(self.tensor_of(source).dtype)
         if dtype not in FLOATS:
             raise Unsupported(f"on a tensor of {dtype}")
         return self.leaves.setdefault(source, operand(f"leaf {len(self.leaves)}", "element", dtype))
@@ -128,21 +97,47 @@ class Recogniser(DispatchMode):
         traced = self.lookup(value)
         if traced.argument is not None:
             return self.leaf(Source(traced.argument, traced.views))
-        assert traced.node is not None
+        if traced.node is None:
+            raise Unsupported("on a tensor that is complex or not yet filled, other than in a rotation")
         return self.through_views(traced.node, traced) if traced.views else traced.node
 
     def through_views(self, node: Node, traced: Intermediate) -> Node:
         """A view of pointwise arithmetic is that arithmetic on views of its operands."""
-        nodes, moved = ancestors(steps.expanded([node])), {}
-        reduces = any(each.reduces or each.step == "dropout" for each in nodes)
-        for source, leaf in list(self.leaves.items()):
-            shape = take_views(self.tensors[source.index_], source.views).shape if leaf in nodes else ()
-            if shape and (shape != traced.base.shape or reduces):
-                raise Unsupported(
-                    f"on aten.{traced.views[0].op} of a result; views go before the norm or after the last step"
-                )
-            if shape:
-                moved[leaf] = self.leaf(Source(source.index_, source.views + traced.views))
+        nodes = ancestors(steps.expanded([node]))
+        sources = {
+            leaf: source for source, leaf in self.leaves.items() if leaf in nodes and self.tensor_of(source).dim()
+        }
+        has_pieces = not self.joiner.pieces.keys().isdisjoint(nodes)
+        is_pointwise = not any(each.reduces or each.step in ("dropout", "rotate") for each in nodes)
+        if (
+            is_pointwise
+            and not has_pieces
+            and all(self.tensor_of(each).shape == traced.base.shape for each in sources.values())
+        ):
+            moved = {leaf: self.leaf(Source(index, views + traced.views)) for leaf, (index, views) in sources.items()}
+            return substituted([node], moved)[0]
+        view, width = row_view(traced.base.shape, traced.views), traced.base.shape[-1]
+        if view is None or self.axis != -1 or (view.is_permuted and any(each.step == "dropout" for each in nodes)):
+            raise Unsupported(
+                f"on aten.{traced.views[0].op} of a result; views go before the norm or after the last step"
+            )
+        if has_pieces:
+            return self.viewed_operands(node, view, width)
+        row = self.viewed_operands(node, view._replace(columns=range(width)), width)
+        return (
+            row
+            if len(view.columns) == width
+            else self.joiner.piece(Piece(row, view.columns, width), traced.views[-1].op)
+        )
+
+    def viewed_operands(self, node: Node, view: RowView, width: int) -> Node:
+        nodes, moved = ancestors([node]), {}
+        for source, leaf in [each for each in self.leaves.items() if each[1] in nodes]:
+            moved[leaf] = self.leaf(Source(source.index_, source.views + view.steps_for(self.tensor_of(source), width)))
+        for leaf, (row, columns, whole) in [each for each in self.joiner.pieces.items() if each[0] in nodes]:
+            row = self.viewed_operands(row, view._replace(columns=range(whole)), whole)
+            columns = columns[view.columns.start : view.columns.stop : view.columns.step]
+            moved[leaf] = self.joiner.piece(Piece(row, columns, whole), "slice")
         return substituted([node], moved)[0]
 
     def promoted(self, value: Tensor | float) -> Node:
@@ -184,6 +179,8 @@ class Recogniser(DispatchMode):
 
     def translate(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, _, overload = op.name().removeprefix("aten::").partition(".")
+        if (joined := self.joiner.translate(name, op, args, kwargs)) is not None:
+            return joined
         if (name in VIEWS or name in PARTS) and overload != "dtype" and not kwargs:
             return self.view(op, ViewStep(name, overload or "default", tuple(map(frozen, args[1:]))), args[0])
         if name in ("expand", "expand_as"):  # operands broadcast anyway

@@ -92,3 +92,16 @@ class SharedMemory(Invariant):
             if size >= cute.cosize(layout) * dtype.width // 8:
                 return cute.make_tensor(cute.recast_ptr(start, dtype=dtype), layout)
         return self.tensor(dtype, layout)
+
+
+class SharedRegion(SharedMemory):
+    """Hands out the bytes after `start`. The two parts of a pair use the same ones, since a block runs only one."""
+
+    def __init__(self, start: Index) -> None:
+        super().__init__()
+        self.start = start
+
+    def tensor(self, dtype: type[Numeric], layout: cute.Layout) -> cute.Tensor:
+        start = pointer(self.start + self.size, dtype, LINE)
+        self.buffers.append((cute.cosize(layout) * dtype.width // 8, start))
+        return cute.make_tensor(start, layout)

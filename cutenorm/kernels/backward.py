@@ -12,10 +12,10 @@ from ..formula.definition import Output
 from ..formula.graph import Node
 from ..tiling import Variant
 from .addresses import SharedMemory
-from .coordinates import Row
+from .coordinates import BlockIndex, Row
 from .fragments import Fragments
 from .row_sums import PartialSums
-from .thread_block import ThreadBlock, follow_previous_kernel
+from .thread_block import ThreadBlock, follow_previous_kernel, named_arguments
 from .timetable import Timetable
 from .values import select
 
@@ -24,10 +24,14 @@ from .values import select
 def cutenorm_backward(
     variant: Constexpr[Variant], shared: Constexpr[SharedMemory], values: tuple[Numeric, ...]
 ) -> None:
+    loop_over_tiles(ThreadBlock(variant, named_arguments(variant, values), shared, BlockIndex.in_launch()))
+
+
+@cute.jit
+def loop_over_tiles(block: ThreadBlock) -> None:
     # Tile: this block takes tiles `split`, `split + splits`, ... of its segment.
-    block = ThreadBlock(variant, values, shared)
     tiling, exchanges, outputs = block.tiling, block.spec.exchanges, block.spec.formula.outputs
-    split, splits = block.index_type(cute.arch.block_idx()[1]), block.index_type(cute.arch.grid_dim()[1])
+    split, splits = block.index_type(block.index.y), block.index_type(block.index.height)
     tiles = (block.row_count + (tiling.tile_rows - 1)) // tiling.tile_rows
     ahead = tiling.stages - 1  # how many tiles are in flight while one is worked on
 
@@ -40,6 +44,7 @@ def cutenorm_backward(
     # Copy: fill the ring. The parameters are the same for all of the block's rows, so they may stay in registers.
     for first_stage in range_constexpr(max(ahead, 0)):
         block.start_copies(block.rows(split + first_stage * splits), block.columns(), first_stage)
+        Fragments(block, block.rows(split + first_stage * splits)).prefetch_tables()
     parameters = Fragments(block, [Row(block.segment)])
     if const_expr(tiling.early_parameters):
         parameters.request(block.parameters)
@@ -51,6 +56,7 @@ def cutenorm_backward(
             later = tile + ahead * splits
             timetable.wait_for(select(later < tiles, later, 0))
             block.start_copies(block.rows(later), block.columns(), select(stage == 0, Int32(ahead), stage - 1))
+            Fragments(block, block.rows(later)).prefetch_tables()
             block.wait_for_copies(ahead)
         block.begin_tile(tile)
         for pass_index in cutlass.range(tiling.passes, unroll=1):  # one pass, unless an operand is column-major

@@ -51,17 +51,32 @@ class Row(Invariant):
         return address
 
 
+@dataclass(frozen=True, eq=False)
+class BlockIndex(Invariant):
+    """A block's position in its grid, which in a pair is that of its part."""
+
+    x: Index
+    y: Index
+    width: Index
+    height: Index
+    part: str = ""
+
+    @staticmethod
+    def in_launch() -> "BlockIndex":
+        return BlockIndex(*cute.arch.block_idx()[:2], *cute.arch.grid_dim()[:2])
+
+
 class ThreadIndex:
     """A thread's position in its block, and among the threads that share its row."""
 
-    def __init__(self, tiling: Tiling) -> None:
+    def __init__(self, tiling: Tiling, block: Index) -> None:
         self.in_block = cute.arch.thread_idx()[0]
         self.row: Index = 0  # of those that the block works on side by side
         self.in_row = self.in_block
         if tiling.block_rows > 1:
             self.row, self.in_row = split_index(self.in_block, tiling.threads_per_row)
         warp, self.lane = split_index(self.in_row, tiling.lanes)
-        self.cluster, rank = split_index(cute.arch.block_idx()[0], tiling.cluster)
+        self.cluster, rank = split_index(block, tiling.cluster)
         self.rank: Index = 0 if tiling.cluster == 1 else rank  # of the block in its cluster
         self.warp = (0 if tiling.warps == 1 else warp) + self.rank * tiling.warps  # counted along the row
         self.leads = (self.in_row == 0) & (rank == 0)

@@ -116,6 +116,14 @@ class ScalarCopy(Invariant):
         return unpack_word(bits, self.operand.dtype)[0]
 
     @cute.jit
+    def load_index(self, row: Row) -> Int64:
+        index = Int64(-1)
+        if row.valid:
+            dtype = Int64 if const_expr(self.operand.itemsize == 8) else Int32
+            index = Int64(memory(row.address(self.operand, self.context.arguments), dtype)[0])
+        return index
+
+    @cute.jit
     def store(self, row: Row, value: Float32) -> None:
         bits = pack(vector_of([value] * 4), self.operand.dtype)[0]
         if both(row.valid, self.context.thread.leads):

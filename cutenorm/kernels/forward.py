@@ -6,14 +6,19 @@ from cutlass import Constexpr, Numeric, const_expr, cute, range_constexpr
 from ..formula.analysis import depth
 from ..tiling import Variant
 from .addresses import SharedMemory
+from .coordinates import BlockIndex
 from .fragments import Fragments
-from .thread_block import ThreadBlock, follow_previous_kernel
+from .thread_block import ThreadBlock, follow_previous_kernel, named_arguments
 
 
 @cute.kernel
 def cutenorm_forward(variant: Constexpr[Variant], shared: Constexpr[SharedMemory], values: tuple[Numeric, ...]) -> None:
+    evaluate_tile(ThreadBlock(variant, named_arguments(variant, values), shared, BlockIndex.in_launch()))
+
+
+@cute.jit
+def evaluate_tile(block: ThreadBlock) -> None:
     # Tile: the block index picks the rows, and the thread-value layout this thread's columns of them.
-    block = ThreadBlock(variant, values, shared)
     tiling, tile, exchanges = block.tiling, block.thread.cluster, block.spec.exchanges
     outputs = sorted(block.spec.formula.outputs, key=lambda output: depth(output.node))
     wide = [output for output in outputs if output.extent in ("element", "block")]
@@ -23,6 +28,7 @@ def cutenorm_forward(variant: Constexpr[Variant], shared: Constexpr[SharedMemory
         if tile < tiling.prefetched_tiles:
             block.prefetch_rows(tile)
             block.prefetch_parameters(tile)
+            Fragments(block, block.rows(tile)).prefetch_tables()
     follow_previous_kernel(block.target, block.arguments["signals_early"] != 0)
 
     block.begin_tile(tile)

@@ -4,25 +4,30 @@ All of this runs while the kernel is traced. Asking for a node emits the instruc
 """
 
 from collections.abc import Iterable
+from functools import partial
+from itertools import product
 
 import cutlass
-from cutlass import Float32, cute
+from cutlass import Float32, Int32, cute
 
 from ..dtypes import HALVES, QUANT_BLOCK
 from ..formula.analysis import is_zero_outside
 from ..formula.definition import Output
 from ..formula.graph import Node
-from ..formula.steps import STEPS
-from ..spec import SHARING_ROWS, Operand
+from ..formula.pairing import Pairing
+from ..formula.steps import STEPS, rounded
+from ..spec import SHARING_ROWS, Operand, Role
 from . import arithmetic
 from .addresses import store_element
+from .angles import TableRow
 from .arithmetic import Value
 from .convert import is_exact_in, pack, packed_constant, packed_fma, unpack
 from .coordinates import Row
 from .copies import StagedCopy
 from .reduce import MERGES, Merge, State
+from .rotation import if_rotated
 from .strided import Pending
-from .thread_block import ThreadBlock
+from .thread_block import ThreadBlock, prefetch_each
 from .values import Index, Invariant, Scalar, Vector, Words, both, elements, registers, vector_of
 
 Key = tuple[Node, int, int]  # a node, which of the thread's rows, and which vector
@@ -37,7 +42,7 @@ class Fragments(Invariant):
         self.block, self.rows, self.stage, self.columns = block, rows, stage, block.columns()
         self.vectors = range(block.tiling.vectors)
         self.scalars: dict[tuple[Node, int], Scalar] = {}  # the values that hold for a whole row
-        self.pending: dict[tuple[str, int, int], Pending] = dict(kept.pending) if kept else {}
+        self.pending: dict[tuple[str | Node, int, int], Pending] = dict(kept.pending) if kept else {}
         self.values: dict[Key, Value] = {}
         self.packed: dict[Key, Words] = {}
 
@@ -51,6 +56,8 @@ class Fragments(Invariant):
         copy, spec = self.block.copies[name], self.block.spec
         if copy.operand.axes <= spec.segment_axes:
             row = Row(self.block.segment)
+        elif copy.operand.role is Role.TABLE:
+            row = self.table_reader(row)
         elif copy.operand.axes < spec.axes and SHARING_ROWS % (len(self.rows) * self.block.tiling.block_rows) == 0:
             row = self.rows[0]
         if (name, row.index, k) not in self.pending:
@@ -60,6 +67,26 @@ class Fragments(Invariant):
             else:
                 self.pending[name, row.index, k] = copy.fetch(row, self.columns, k)
         return self.pending[name, row.index, k]
+
+    def table_reader(self, row: Row) -> Row:
+        return self.rows[0] if self.block.shares_tables else row
+
+    def table_row(self, step: Node, row: Row) -> TableRow:
+        table, *index = step.inputs[0].inputs or step.inputs[:1]
+        return TableRow(step, self.block.copies[table.name], row, self.value(index[0], row) if index else None)
+
+    def fetch_angles(self, step: Node, row: Row, k: int) -> Pending:
+        row = self.table_reader(row)
+        if (step, row.index, k) not in self.pending:
+            self.pending[step, row.index, k] = self.table_row(step, row).fetch(self.columns, k)
+        return self.pending[step, row.index, k]
+
+    def prefetch_tables(self) -> None:
+        """Not those that are looked up: the previous kernel may still be writing the index."""
+        for row in dict.fromkeys(map(self.table_reader, self.rows)):
+            prefetch_each([self.block.copies[each.name] for each in self.block.column_tables], row, self.columns)
+            for step in (each for each in self.block.angles if each.inputs[0].step == "table"):
+                self.table_row(step, row).prefetch(self.columns)
 
     def request(self, operands: Iterable[Operand]) -> None:
         """Puts their loads in flight, unless they come through the ring."""
@@ -75,6 +102,9 @@ class Fragments(Invariant):
         if through_shared:
             block.start_copies(self.rows, self.columns, 0)
         self.request(block.streams)
+        self.request(block.column_tables)
+        for step, row, k in product(block.angles, self.rows, self.vectors):
+            self.fetch_angles(step, row, k)
         if block.tiling.early_parameters:
             self.request(block.parameters)
         if through_shared:
@@ -105,6 +135,13 @@ class Fragments(Invariant):
             return self.block.arguments[node.name]
         if node.step == "row":
             return self.block.scalar_copies[node.name].load(row, self.stage)
+        if node.step == "index":
+            reader = self.table_reader(row)
+            return self.block.scalar_copies[node.name].load_index(row) if reader is row else self.value(node, reader)
+        if node.step == "angles":
+            return unpack(self.fetch_angles(node, row, k)(), table_dtype(node))
+        if node.step in ("rotate", "if_rotated"):
+            return vector_of(self.moved(node, "float32", row, k), Int32).bitcast(Float32)
         if node.is_wide and (not node.inputs or node.dtype in HALVES):
             return unpack(self.words(node, str(node.dtype), row, k), str(node.dtype))
         if node.step == "round" and (as_fma := self.fma_form(node.inputs[0])):
@@ -115,6 +152,19 @@ class Fragments(Invariant):
         if STEPS[node.step].positional:
             inputs = [self.vector(node.inputs[0], row, k), *inputs[1:], self.columns.start(k)]
         return form(arithmetic, *inputs, *filter(None, [node.dtype]))
+
+    def moved(self, node: Node, dtype: str, row: Row, k: int) -> Words:
+        """A rotation's step, on inputs that are rounded to `dtype`."""
+        pairing = Pairing.of(node)
+        if node.step == "if_rotated":
+            return if_rotated(pairing, self.columns, k, *(self.words(each, dtype, row, k) for each in node.inputs[:2]))
+        key = node if dtype == "float32" else rounded(node, dtype)
+        if (key, row.index, k) not in self.packed:
+            vectors = self.block.rotator.rotated(
+                pairing, self.columns, dtype, partial(self.words, node.inputs[0], dtype, row), k
+            )
+            self.packed |= {(key, row.index, vector): words for vector, words in vectors.items()}
+        return self.packed[key, row.index, k]
 
     @staticmethod
     def fma_form(node: Node) -> tuple[Node | float, ...] | None:
@@ -140,6 +190,10 @@ class Fragments(Invariant):
 
     def rounded_words(self, node: Node, dtype: str, row: Row, k: int) -> Words:
         """An add or a multiply of halves takes one instruction for two of them, and gives the same bits."""
+        if node.step == "angles" and table_dtype(node) == dtype:
+            return self.fetch_angles(node, row, k)()
+        if node.step in ("rotate", "if_rotated") and Pairing.of(node).keeps_whole(self.block.tiling.vector_size):
+            return self.moved(node, dtype, row, k)
         terms = self.fma_form(node)
         if not terms or not all(is_exact_in(dtype, term) for term in terms):
             return self.words(node, dtype, row, k)
@@ -227,6 +281,11 @@ class Fragments(Invariant):
         for output in outputs:
             for row in self.rows if output.extent == "row" else [Row([], self.block.thread.cluster == 0)]:
                 self.block.scalar_copies[output.name].store(row, self.value(output.node, row))
+
+
+def table_dtype(angles: Node) -> str:
+    table, *_ = angles.inputs[0].inputs or angles.inputs
+    return str(table.dtype)
 
 
 def accumulate(totals: list[cute.Tensor], shares: list[State], merge: Merge) -> None:

@@ -8,10 +8,11 @@ from ..spec import Access, NormSpec, Operand, Role, Target
 from ..tiling import Variant, is_staged, tile_bytes, tile_owners
 from .addresses import SharedMemory
 from .column_major import ColumnMajorCopy
-from .coordinates import Arguments, Columns, Row, ThreadIndex, unravel
+from .coordinates import Arguments, BlockIndex, Columns, Row, ThreadIndex, unravel
 from .copies import ScalarCopy, StagedCopy, VectorCopy
 from .odd_rows import ShiftedCopy
 from .reduce import RowReducer
+from .rotation import Rotator
 from .strided import Context, StridedCopy
 from .values import Index, Invariant, Predicate, ptx
 
@@ -34,18 +35,21 @@ def follow_previous_kernel(target: Target, signal_early: Predicate = True) -> No
 class ThreadBlock(Invariant):
     """One thread's view of its block."""
 
-    def __init__(self, variant: Variant, values: tuple[Numeric, ...], shared: SharedMemory) -> None:
+    def __init__(self, variant: Variant, arguments: Arguments, shared: SharedMemory, index: BlockIndex) -> None:
         spec, tiling = variant.spec, variant.tiling
         assert isinstance(spec, NormSpec) and tiling is not None
         self.spec, self.tiling, self.target, self.shared = spec, tiling, variant.target, shared
-        self.arguments, self.thread = named_arguments(variant, values), ThreadIndex(tiling)
+        self.arguments, self.index, self.thread = arguments, index, ThreadIndex(tiling, index.x)
         self.context = Context(spec, tiling, self.arguments, self.thread, shared)
-        self.reducer = RowReducer(self.context)
+        self.reducer, self.rotator = RowReducer(self.context), Rotator(self.context)
         self.segment = unravel(self.thread.cluster, range(spec.segment_axes), self.arguments)
         self.index_type = Int64 if spec.long_indices else Int32
         self.row_count = self.index_type(self.arguments["rows"])
 
         self.streams, self.parameters = spec.having(Role.STREAM), spec.having(Role.PARAMETER)
+        self.angles = [each for each in spec.formula.nodes if each.step == "angles"]
+        columns = {each.name for each in spec.formula.operands if each.step == "column"}
+        self.column_tables = [each for each in spec.having(Role.TABLE) if each.name in columns]
         self.copies_ahead = spec.kernel == "backward" and tiling.stages > 0  # its loop keeps the ring filled
         self.tiles: dict[str, Index] = {}
         self.copies: dict[str, StridedCopy] = {}
@@ -60,6 +64,7 @@ class ThreadBlock(Invariant):
             if is_staged(spec, operand, tiling) and isinstance(copy, StagedCopy | ScalarCopy):
                 self.staged[operand.name] = copy
         self.column_major = [copy for copy in self.copies.values() if isinstance(copy, ColumnMajorCopy)]
+        self.shares_tables = spec.table_run > 1 and spec.table_run % tiling.rows_per_thread == 0
 
     def copy_for(self, operand: Operand) -> StridedCopy:
         if operand.access is Access.COLUMN_MAJOR:
@@ -83,6 +88,10 @@ class ThreadBlock(Invariant):
     def rows(self, tile: Index, pass_index: Index = 0) -> list[Row]:
         """The rows of a tile that this thread holds at once."""
         held, stride = self.tiling.rows_per_thread, self.tiling.block_rows
+        if self.shares_tables:  # neighbours, which differ in their last coordinate alone
+            first = self.row(tile, (pass_index * stride + self.thread.row) * held)
+            *outer, last = first.coordinates
+            return [Row([*outer, last + index], first.valid, index, first.slot + index) for index in range(held)]
         return [self.row(tile, (pass_index * held + index) * stride + self.thread.row, index) for index in range(held)]
 
     def start_copies(self, rows: list[Row], columns: Columns, stage: Index) -> None:

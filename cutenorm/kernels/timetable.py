@@ -19,10 +19,10 @@ LOOKS = 5  # a block may look before the others have written, so it looks at eac
 # The two starts lie in a variable of the kernel's own. Launches that overlap can spoil them, which costs only the pace.
 # Each look has its own cache line, so that it can go through the L1 cache: all warps asking the L2 cache for one line
 # held the first blocks up.
-DECLARE = f".global .align {LINE} .u8 launch_starts[{LOOKS * LINE}]; mov.u32 $0, %globaltimer_lo;"
-RECORD = "st.relaxed.gpu.global.u32 [launch_starts+{offset}], $1; mov.u32 $0, 0;"
+DECLARE = f".global .align {LINE} .u8 launch_starts{{part}}[{LOOKS * LINE}]; mov.u32 $0, %globaltimer_lo;"
+RECORD = "st.relaxed.gpu.global.u32 [launch_starts{part}+{offset}], $1; mov.u32 $0, 0;"
 LOOK = """{{
-.reg .u64 line; mov.u64 line, launch_starts; mad.wide.u32 line, $1, {line}, line;
+.reg .u64 line; mov.u64 line, launch_starts{part}; mad.wide.u32 line, $1, {line}, line;
 ld.global.ca.u32 $0, [line+{offset}];
 }}"""
 
@@ -33,7 +33,8 @@ class Timetable(Invariant):
     def __init__(self, block: ThreadBlock) -> None:
         self.applies = block.target.throttled and block.tiling.stages > 0
         if self.applies:
-            self.tile_nanoseconds, self.start = block.arguments["tile_nanoseconds"], assembly(DECLARE, "=r", Int32)
+            self.tile_nanoseconds, self.index = block.arguments["tile_nanoseconds"], block.index
+            self.start = assembly(DECLARE.format(part=self.index.part), "=r", Int32)
             self.starts, self.looks = registers(2, Int32), registers(1, Int32)
             self.pace = registers(1)  # `tile_nanoseconds`, once the block knows that all started together
             self.starts.fill(self.start + 2**30)
@@ -42,7 +43,7 @@ class Timetable(Invariant):
 
     @cute.jit
     def record_start(self, leads: Boolean) -> None:
-        (x, y, _), (width, height, _) = cute.arch.block_idx(), cute.arch.grid_dim()
+        x, y, width, height = self.index.x, self.index.y, self.index.width, self.index.height
         leads = leads & (self.tile_nanoseconds > 0.0)
         if leads & (x == 0) & (y == 0):
             self.record(0)
@@ -51,7 +52,7 @@ class Timetable(Invariant):
 
     def record(self, offset: int) -> None:
         for look in range(LOOKS):
-            assembly(RECORD.format(offset=look * LINE + offset), "=r,r", Int32, self.start)
+            assembly(RECORD.format(part=self.index.part, offset=look * LINE + offset), "=r,r", Int32, self.start)
 
     def started_together(self) -> Boolean:
         first, last = (Uint32(self.starts[index] - self.start + TOGETHER_NANOSECONDS) for index in range(2))
@@ -61,7 +62,8 @@ class Timetable(Invariant):
         """Judges what the look before it found, and starts the next. So nothing waits for the loads."""
         self.pace[0] = select(self.started_together(), self.tile_nanoseconds, 0.0)
         for index in range(2):
-            self.starts[index] = assembly(LOOK.format(line=LINE, offset=4 * index), "=r,r", Int32, self.looks[0])
+            text = LOOK.format(part=self.index.part, line=LINE, offset=4 * index)
+            self.starts[index] = assembly(text, "=r,r", Int32, self.looks[0])
         self.looks[0] += 1
 
     def elapsed(self) -> Uint32:

@@ -28,12 +28,14 @@ class Invariant:
 
 
 def both(first: Predicate, second: Predicate) -> Predicate:
+    if first is False or second is False:
+        return False
     return second if first is True else first if second is True else first & second
 
 
 def select(condition: Predicate, chosen: Numeric | float, otherwise: Numeric | float) -> Numeric:
-    if condition is True:
-        return chosen
+    if isinstance(condition, bool):
+        return chosen if condition else otherwise
     dtype = type(chosen if isinstance(chosen, Numeric) else otherwise)
     return dtype(cutlass.select_(condition, dtype(chosen), dtype(otherwise)))
 

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection, Sequence
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..dtypes import KERNEL_FLOATS, QUANT_MAX
 
@@ -16,6 +18,15 @@ LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 class ShapeError(ValueError, RuntimeError):
     """torch raises RuntimeError for a wrong shape, so code that catches that keeps working with the drop-ins."""
+
+
+def concrete(value: Any) -> Any:
+    """A number that a tracer has made symbolic is tied to its value."""
+    if is_dynamo_compiling() or isinstance(value, torch.SymInt | torch.SymFloat):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return guard_scalar(value)
+    return value
 
 
 def float_dtypes(x: Tensor) -> tuple[torch.dtype, ...]:

@@ -14,7 +14,8 @@ from ..formula.steps import STEPS
 def node_values(formula: Formula, inputs: Sequence[Tensor], numbers: Sequence[float], width: int) -> dict[Node, Tensor]:
     dtype = getattr(torch, formula.working_dtype)
     # Contiguous, so that torch sums a row in the same order whatever its strides.
-    values = {each: tensor.to(dtype).contiguous() for each, tensor in zip(formula.operands, inputs, strict=True)}
+    pairs = zip(formula.operands, inputs, strict=True)
+    values = {each: tensor if each.step == "index" else tensor.to(dtype).contiguous() for each, tensor in pairs}
     constants = dict(zip(formula.numbers, numbers, strict=True))
     for each in formula.nodes:
         if each in values:

@@ -1,8 +1,9 @@
 """The operation behind every norm: a formula, with values for its numbers."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -10,14 +11,17 @@ import torch
 from torch import Tensor
 
 from ..dtypes import QUANT_BLOCK
-from ..formula.definition import Formula, Output
+from ..formula.definition import Formula, Output, Part
 from ..formula.graph import Node
+from ..formula.pairing import WIDEST_ROTATED, Pairing
+from ..formula.steps import STEPS
 from ..formula.text import from_text
 from ..runtime.axes import Strided
 from ..runtime.device import Device
 from ..runtime.launches import Schedule, forward_schedule
 from ..runtime.operation import Allocation, Operation, Shape
-from ..runtime.persistent_grid import backward_schedule
+from ..runtime.pairs import Job, pair_schedule
+from ..runtime.persistent_grid import backward_schedule, finished
 from ..spec import MAX_WIDTH
 from . import cpu
 from .checks import ShapeError, broadcasts, check_broadcasts, check_choice, check_shape, float_dtypes, same_shape
@@ -38,7 +42,7 @@ def element_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
     named = list(zip(formula.operands, shapes, strict=False))
     first, full = next(((each.name, shape) for each, shape in named if each.step == "element"), ("the result", None))
     if full is None:
-        axes = zip_longest(*(shape[::-1] for _, shape in named), fillvalue=1)
+        axes = zip_longest(*(shape[::-1] for each, shape in named if each.step != "table"), fillvalue=1)
         full = [next((size for size in sizes if size != 1), 1) for sizes in axes][::-1]
     if len(full) == 0:
         raise ShapeError(f"{first} must have at least one axis")
@@ -49,9 +53,25 @@ def element_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
             check_shape(each.name, shape, first, full)
         elif each.step == "column":
             check_broadcasts(each.name, shape, first, full)
-        elif not broadcasts(shape, (*full[:-1], 1)):
+        elif each.step != "table" and not broadcasts(shape, (*full[:-1], 1)):
             raise ShapeError(f"{each.name} has shape {tuple(shape)}, not one number for each row of {tuple(full)}")
+    check_rotations(formula, dict(named), first, full)
     return full
+
+
+def check_rotations(formula: Formula, shapes: Mapping[Node, Shape], name: str, full: Shape) -> None:
+    for step in (each for each in formula.nodes if each.inputs and STEPS[each.step].moves):
+        if full[-1] > WIDEST_ROTATED:
+            raise ShapeError(f"{name} has rows of {full[-1]} elements, and those that rotate at most {WIDEST_ROTATED}")
+        if full[-1] % Pairing.of(step).head or (step.step == "angles" and full[-1] != int(float(step.inputs[1].name))):
+            raise ShapeError(f"{name} has rows of {full[-1]} elements, which are not the ones that its rotation is for")
+        if step.step == "angles":
+            table, *index = step.inputs[0].inputs or step.inputs[:1]
+            shape, width = tuple(shapes[table]), int(float(step.inputs[2].name))
+            has_rows = not index or (len(shape) > 1 and shape[-2] != 0)
+            leading = (*shape[:-2], 1) if index else shape[:-1]
+            if not (has_rows and same_shape(shape[-1:], (width,)) and broadcasts(leading, full[:-1])):
+                raise ShapeError(f"{table.name} has shape {shape}, and is no table of width {width} for {tuple(full)}")
 
 
 def allocation_for(output: Output, formula: Formula, full: Shape) -> Allocation:
@@ -92,26 +112,44 @@ class Evaluation(Operation):
             if port.dtype == "float64":
                 check_choice(f"{port.name or 'a step'}'s dtype", torch.float64, float_dtypes(tensors[0]))
 
+    def part_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
+        parts = self.formula.parts
+        found = [element_shape(part.formula, [shapes[index] for index in part.operands]) for part in parts]
+        if len(found) > 1 and (len(found[0]) != len(found[1]) or (0 in found[0]) != (0 in found[1])):
+            first, second = (self.input_names[part.operands[0]] for part in parts)
+            raise ShapeError(
+                f"{second} has shape {tuple(found[1])} and {first} {tuple(found[0])}: "
+                "they need the same number of axes, and either both or neither may be empty"
+            )
+        return found
+
     def allocations(self, shapes: Sequence[Shape], dtype: torch.dtype) -> list[Allocation]:
-        full = element_shape(self.formula, shapes)
-        if self.has_blocks and full[-1] % QUANT_BLOCK:
-            raise ShapeError(f"scale='block' needs a width that is a multiple of {QUANT_BLOCK}, not {full[-1]}")
-        allocations = [allocation_for(output, self.formula, full) for output in self.formula.outputs]
+        fulls = self.part_shapes(shapes)
+        if self.has_blocks and (odd := [full[-1] for full in fulls if full[-1] % QUANT_BLOCK]):
+            raise ShapeError(f"scale='block' needs a width that is a multiple of {QUANT_BLOCK}, not {odd[0]}")
+        allocations = [allocation_for(each, self.formula, fulls[-bool(each.second)]) for each in self.formula.outputs]
         for name, shape, wanted in zip(self.output_names, shapes[len(self.input_names) :], allocations, strict=False):
             if not same_shape(shape, wanted.shape):
                 raise ShapeError(f"{name} has shape {tuple(shape)}, but the result has shape {tuple(wanted.shape)}")
         return allocations
 
     def compute_in_torch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        full = element_shape(self.formula, [tensor.shape for tensor in inputs])
-        cpu.evaluate(self.formula, inputs, self.request.numbers, full, outputs)
+        for part, full in zip(self.formula.parts, self.part_shapes([each.shape for each in inputs]), strict=True):
+            read, written = [inputs[index] for index in part.operands], [outputs[index] for index in part.outputs]
+            cpu.evaluate(part.formula, read, self.request.numbers, full, written)
+
+    def job(self, part: Part, tensors: Sequence[Strided]) -> Job:
+        formula, numbers = part.formula.anonymous, [*part.operands, *(len(self.input_names) + i for i in part.outputs)]
+        own = [tensors[index] for index in numbers]
+        values = {each.name: value for each, value in zip(formula.numbers, self.request.numbers, strict=True)}
+        values["signals_early"] = int(self.request.dependent_launch != 0)
+        full = element_shape(formula, [tensor.shape for tensor in own])
+        planner = backward_schedule if formula.is_gradient else forward_schedule
+        return Job(partial(planner, formula, own, full, values), numbers, math.prod(full))
 
     def schedule(self, tensors: Sequence[Strided], device: Device) -> Schedule:
-        formula, dependent = self.formula.anonymous, self.request.dependent_launch
-        values = {each.name: value for each, value in zip(formula.numbers, self.request.numbers, strict=True)}
-        full = element_shape(formula, [tensor.shape for tensor in tensors])
-        planner = backward_schedule if formula.is_gradient else forward_schedule
-        schedule = planner(formula, tensors, full, values | {"signals_early": int(dependent != 0)}, device)
+        jobs, dependent = [self.job(part, tensors) for part in self.formula.parts], self.request.dependent_launch
+        schedule = finished(pair_schedule(jobs, len(tensors), device) if jobs[1:] else jobs[0].plan(device), device)
         return schedule if dependent == WHERE_IT_PAYS else replace(schedule, dependent_launch=bool(dependent))
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
+from ..formula.analysis import looked_up
 from ..formula.definition import Output
 from ..formula.text import from_text
 from .library import REQUEST, library, ops
@@ -50,11 +51,15 @@ def output_placement(output: Output, axis: int, rank: int) -> Placement:
 
 @register_sharding(ops._evaluate_shards.default)
 def formula_strategies(operands: list[Any], dependent_launch: int, text: str, numbers: Any) -> list[Strategy]:
-    outputs, rank = from_text(text).outputs, max(operand.ndim for operand in operands)
+    formula = from_text(text)
+    outputs, rank = formula.outputs, max(operand.ndim for operand in operands)
     strategies: list[Strategy] = [(padded([Replicate()] * len(outputs)), [Replicate()] * len(operands))]
     for axis in range(rank - 1):
-        placements = [operand_placement(operand, axis, rank) for operand in operands]
-        if any(placement.is_shard() for placement in placements):
+        placements = [
+            Replicate() if each in looked_up(formula) and axis == rank - 2 else operand_placement(operand, axis, rank)
+            for each, operand in zip(formula.operands, operands, strict=True)
+        ]
+        if all(any(placements[index].is_shard() for index in part.operands) for part in formula.parts):
             strategies.append((padded([output_placement(output, axis, rank) for output in outputs]), placements))
     return strategies
 

@@ -27,6 +27,12 @@ class GradientCall(NamedTuple):
     pick_gradients: Callable[[Any], Sequence[Tensor | None]]
 
 
+def refuse_table_gradients(formula: Formula, needed: Sequence[bool]) -> None:
+    for each, flag in zip(formula.operands, needed, strict=True):
+        if flag and each.step == "table":
+            raise ValueError(f"{each.name} requires a gradient, and a rotation's table gets none; detach it")
+
+
 class Training:
     def __init__(self, operation: Evaluation, wanted: Wanted) -> None:
         self.derivation, self.request = derive(operation.formula, wanted), operation.request
@@ -40,6 +46,7 @@ class Training:
         return evaluation(dependent_launch, to_text(formula), self.request.numbers)
 
     def backward(self, incoming: Sequence[Tensor | None], needed: Sequence[bool], recompute: bool) -> GradientCall:
+        refuse_table_gradients(self.derivation.formula, needed)
         derived = self.derivation.backward([each is not None for each in incoming], needed, recompute)
         results = [-1 if index is None else index for index in (None, *derived.results)]
         return GradientCall(
@@ -51,9 +58,10 @@ training_for = lru_cache(maxsize=1024)(Training)
 
 
 def training_of(operation: Evaluation, tensors: Sequence[Tensor], every_operand: bool = False) -> Training:
+    refuse_table_gradients(operation.formula, [tensor.requires_grad for tensor in tensors])
     wanted = [
         None
-        if not (every_operand or tensor.requires_grad)
+        if each.step in ("table", "index") or not (every_operand or tensor.requires_grad)
         else ()
         if each.step == "element"
         else tuple([bool(size != 1) for size in tensor.shape])

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ..dtypes import ITEMSIZE
-from ..spec import SHARING_ROWS, VECTOR_BYTES, Access, Operand, Role
+from ..spec import LONGEST_TABLE_RUN, SHARING_ROWS, VECTOR_BYTES, Access, Operand, Role
 from .symbolic import unguarded
 
 # Narrower rows are mostly edges, which a shifted access moves an element at a time anyway.
@@ -42,16 +42,21 @@ class View:
     step: int = 0  # between the elements of a row
     misalignment: int = 0
     span: int = 0
+    pitch: int = 0  # between the rows of a table that is looked up
+    count: int = 0  # of those rows
 
     @staticmethod
     def of(operand: Operand, tensor: Strided, rank: int) -> "View":
         pairs = zip(tensor.shape, tensor.strides, strict=True)
         strides = [0 if size == 1 else stride * tensor.itemsize for size, stride in pairs]
         *leading, step = [0] * (rank - len(strides)) + strides
-        return View(operand, tuple(leading), step, tensor.misalignment, tensor.span)
+        view = View(operand, tuple(leading), step, tensor.misalignment, tensor.span)
+        if operand.looked_up:
+            return replace(view, strides=(*leading[:-1], 0), pitch=leading[-1], count=tensor.shape[-2])
+        return view
 
     def is_aligned(self, size: int, *strides: int) -> bool:
-        return all(offset % size == 0 for offset in (self.misalignment, *strides))
+        return all(offset % size == 0 for offset in (self.misalignment, self.pitch, *strides))
 
 
 @unguarded
@@ -111,7 +116,7 @@ class MergedAxes:
 
     def fastest_access(self, view: View, width: int, vector_size: int) -> Access:
         role, itemsize = view.operand.role, ITEMSIZE[view.operand.dtype]
-        if role in (Role.SUM, Role.SIDE):
+        if role in (Role.SUM, Role.SIDE) or view.operand.access is Access.SCALAR:
             return view.operand.access
         if view.step == itemsize:
             if view.is_aligned(min(vector_size * itemsize, VECTOR_BYTES), *view.strides):
@@ -129,12 +134,15 @@ class MergedAxes:
         return 1
 
     def operand(self, view: View, access: Access, shareable: bool) -> Operand:
-        axes = len(self.sizes)
+        axes, is_table = len(self.sizes), view.operand.role is Role.TABLE
         if shareable and not any(view.strides[self.segment_axes :]):
             axes = self.segment_axes
-        elif shareable and not view.strides[-1] and self.sizes[-1] % SHARING_ROWS == 0:
+        elif shareable and not view.strides[-1] and (is_table or self.sizes[-1] % SHARING_ROWS == 0):
             axes -= 1
         run = self.longest_run(view) if access is Access.COLUMN_MAJOR else 1
+        if shareable and is_table:
+            while run < LONGEST_TABLE_RUN and not view.strides[-1] and self.sizes[-1] % (2 * run) == 0:
+                run *= 2
         return replace(view.operand, access=access, axes=axes, run=run)
 
     def values(self) -> dict[str, float]:
@@ -146,4 +154,5 @@ class MergedAxes:
             name = view.operand.name
             values |= {f"{name}_stride{axis}": stride for axis, stride in enumerate(view.strides)}
             values |= {f"{name}_step": view.step, f"{name}_span": view.span}
+            values |= {f"{name}_pitch": view.pitch, f"{name}_count": view.count}
         return values

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..spec import NormSpec
-from ..tiling import Variant
+from ..tiling import PairSpec, Variant
 from .driver import driver_version
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ def identity() -> str:
 
 def purpose(variant: Variant) -> str:
     spec, text = variant.spec, f"a {variant.spec.kernel} kernel for {variant.target.arch}"
+    if isinstance(spec, PairSpec):
+        return " joined with ".join(map(purpose, spec.parts))
     if not isinstance(spec, NormSpec):
         return text
     reads, writes = (

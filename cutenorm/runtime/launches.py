@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .. import tuning
-from ..formula.analysis import row_dtype
+from ..formula.analysis import looked_up, pairings, row_dtype
 from ..formula.definition import Formula
 from ..formula.text import to_text
 from ..spec import VECTOR_BYTES, Access, NormSpec, Operand, Role, TransposeSpec
@@ -34,10 +34,31 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Sum:
+    """An output that the finishing kernel adds up."""
+
+    workspace: int  # which tensor of the launch holds its partial rows
+    output: int
+    dtype: str
+    rows: int
+    count: int  # partial rows for each of them
+    width: int
+    pitch: int  # floats from one partial row to the next
+
+
+@dataclass(frozen=True)
 class Schedule:
     launches: Sequence[Launch]
     workspaces: Sequence[int] = ()  # their sizes, in floats
     dependent_launch: bool | None = True  # None: where it pays
+    sums: Sequence[Sum] = ()  # that no launch adds up yet
+
+    def renumbered(self, tensors: Sequence[int], first_workspace: int) -> "Schedule":
+        """As a piece of a larger schedule, which gives its tensors and workspaces other numbers."""
+        numbers = [*tensors, *range(first_workspace, first_workspace + len(self.workspaces))]
+        launches = [replace(each, tensors=[numbers[index] for index in each.tensors]) for each in self.launches]
+        sums = [replace(each, workspace=numbers[each.workspace], output=numbers[each.output]) for each in self.sums]
+        return replace(self, launches=launches, sums=sums)
 
 
 def views_of(formula: Formula, tensors: Sequence[Strided], shape: Sequence[int]) -> list[View]:
@@ -51,8 +72,11 @@ def views_of(formula: Formula, tensors: Sequence[Strided], shape: Sequence[int])
     operands = []
     for each, tensor in zip(formula.operands, tensors, strict=False):
         role = Role.STREAM if each.step == "element" or spans_all_rows(tensor) else Role.PARAMETER
-        role, access = (role, Access.STRIDED) if each.is_wide else (Role.SIDE, Access.SCALAR)
-        operands.append(Operand(each.name, str(each.dtype), role, access))
+        varies = role is Role.PARAMETER and pairings(formula) and any(size != 1 for size in tensor.shape[:-1])
+        role = Role.TABLE if each.step in ("table", "index") or varies else role
+        access = Access.STRIDED if each.is_wide else Access.SCALAR
+        role = Role.SIDE if each.step == "row" else role
+        operands.append(Operand(each.name, str(each.dtype), role, access, looked_up=each in looked_up(formula)))
     for output, tensor in zip(formula.outputs, tensors[len(operands) :], strict=True):
         role = Role.STREAM if output.extent == "element" else Role.SIDE
         access = Access.STRIDED if output.extent in ("element", "block") else Access.SCALAR
@@ -75,7 +99,7 @@ def norm_variant(formula: Formula, width: int, axes: MergedAxes, device: Device)
         for view, access in zip(axes.views, accesses, strict=True):
             name, role = view.operand.name, view.operand.role
             shared = role is Role.SUM or name in single or (role is Role.PARAMETER and (backward or not general))
-            operand = axes.operand(view, access, shared)
+            operand = axes.operand(view, access, shared or (role is Role.TABLE and not general))
             operands.append(
                 replace(operand, role=Role.PARAMETER) if general and not backward and name in columns else operand
             )

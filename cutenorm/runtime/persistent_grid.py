@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 
 from ..formula.definition import Formula
@@ -12,23 +12,10 @@ from ..tuning.occupancy import limiting_shared_memory
 from ..tuning.pace import least_nanoseconds
 from .axes import MergedAxes, Strided, View
 from .device import Device
-from .launches import Launch, Schedule, norm_variant, views_of
+from .launches import Launch, Schedule, Sum, norm_variant, views_of
 from .symbolic import larger, smaller
 
 MANY_STREAMS = 5
-
-
-@dataclass(frozen=True)
-class Sum:
-    """An output that the finishing kernel adds up."""
-
-    workspace: int  # which tensor of the launch holds its partial rows
-    output: int
-    dtype: str
-    rows: int
-    count: int  # partial rows for each of them
-    width: int
-    pitch: int  # floats from one partial row to the next
 
 
 def leading_sizes(tensor: Strided, rank: int) -> tuple[int, ...]:
@@ -60,6 +47,7 @@ def traffic(tensors: Sequence[Strided]) -> int:
 def backward_schedule(
     formula: Formula, tensors: Sequence[Strided], shape: Sequence[int], values: Mapping[str, float], device: Device
 ) -> Schedule:
+    """The persistent launch. `finished` adds the one that its sums need."""
     views, width, inputs = views_of(formula, tensors, shape), int(shape[-1]), len(formula.operands)
     leading = [leading_sizes(tensor, len(shape)) for tensor in tensors]
     shared = [own for own, view in zip(leading, views, strict=True) if view.operand.role in (Role.PARAMETER, Role.SUM)]
@@ -93,11 +81,13 @@ def backward_schedule(
     could_double = device.target.throttled and device.resident_clusters(variant) > resident
     leaves_idle = could_double and axes.segments * most_splits < resident
     shared_memory = limiting_shared_memory(tiling.blocks_per_sm, device.target) if leaves_idle else 0
-    launches = [Launch(variant, (axes.segments * tiling.cluster, splits), addresses, values, shared_memory)]
-    return Schedule(launches + [finish_launch(sums, device)] if sums else launches, workspaces)
+    launch = Launch(variant, (axes.segments * tiling.cluster, splits), addresses, values, shared_memory)
+    return Schedule([launch], workspaces, sums=sums)
 
 
-def finish_launch(sums: Sequence[Sum], device: Device) -> Launch:
+def finished(schedule: Schedule, device: Device) -> Schedule:
+    if not (sums := schedule.sums):
+        return schedule
     values = {
         f"{name}{index}": getattr(each, name)
         for index, each in enumerate(sums)
@@ -105,4 +95,5 @@ def finish_launch(sums: Sequence[Sum], device: Device) -> Launch:
     }
     blocks = reduce(larger, (each.rows * ceil_div(each.width, FINISH_COLUMNS) for each in sums))
     variant = device.pick([Variant(FinishSpec(tuple(each.dtype for each in sums)), device.target)])
-    return Launch(variant, (blocks, len(sums)), [at for each in sums for at in (each.workspace, each.output)], values)
+    launch = Launch(variant, (blocks, len(sums)), [at for each in sums for at in (each.workspace, each.output)], values)
+    return replace(schedule, launches=[*schedule.launches, launch], sums=())

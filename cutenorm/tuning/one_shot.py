@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..formula.analysis import pairings
 from ..spec import Access, NormSpec, Role, Target
 from ..tiling import Tiling, vector_size_of
 from .counts import row_bytes, streams, takes_moments, updates_a_stream, writes_bytes
-from .row_split import best_split, cluster_split, row_split, whole_warps
+from .row_split import best_split, cluster_split, rotated_split, row_split, whole_warps
 
 FEW_ELEMENTS = 2**19  # up to here a launch is one wave of blocks, and only its latency counts
 # Asking for rows this far ahead keeps DRAM's reads in order: 1.03 -> 1.00 with an add at width 4096. On an H100, lines
@@ -19,6 +20,8 @@ REGISTERS = 2**16  # of an SM
 
 def forward_split(spec: NormSpec, target: Target) -> Tiling:
     width, size = spec.width, vector_size_of(spec.row_dtype)
+    if pairings(spec.formula) and (rotated := rotated_split(spec)):
+        return rotated
     if width % size and 256 * size < width <= 2048 * size:  # a warp's edges cost more than its vectors
         return best_split(spec, range(3, 7), idle_cost=1.0)
     if width <= 1024 * size:  # two vectors a thread took 0.99 at width 4096, and four 1.00; with an add, 1.01 and 1.02
@@ -58,6 +61,9 @@ def with_few_blocks(spec: NormSpec, tiling: Tiling) -> Tiling | None:
 
 def for_many_rows(spec: NormSpec, target: Target, tiling: Tiling) -> Tiling:
     early = parameter_registers(spec, tiling) <= 32 and tiling.threads_per_row <= 512
+    if spec.having(Role.TABLE) and spec.width % tiling.vector_size == 0:
+        held = max(1, min(spec.table_run, 4 // (tiling.vectors * streams(spec))))
+        return replace(tiling, rows_per_thread=held, stages=1, early_parameters=early)
     if spec.width % tiling.vector_size:
         # Shifted rows already wait in shared memory. Left to itself, the compiler spills to reach 40 registers.
         return replace(tiling, blocks_per_sm=max(1, (1152 if tiling.vectors < 4 else 768) // tiling.threads))

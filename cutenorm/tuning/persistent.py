@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..formula.analysis import pairings
 from ..spec import NormSpec, Target
 from ..tiling import WARP, Tiling, ceil_div, vector_size_of
 from .counts import column_sums, is_crowded, row_bytes
-from .row_split import best_split, cluster_split, row_split, whole_warps
+from .row_split import best_split, cluster_split, rotated_split, row_split, whole_warps
 
 KIB = 1024
 
@@ -37,6 +38,8 @@ def odd_width_split(spec: NormSpec, target: Target, size: int) -> Tiling | None:
 
 def backward_split(spec: NormSpec, target: Target) -> Tiling:
     width, size = spec.width, vector_size_of(spec.row_dtype)
+    if pairings(spec.formula):
+        return rotated_split(spec) or best_split(spec, range(1, 4), idle_cost=1.0)
     if width % size and width > 64 * size and (odd := odd_width_split(spec, target, size)):
         return odd
     if is_crowded(spec):  # it spills with four vectors

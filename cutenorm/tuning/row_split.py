@@ -29,6 +29,14 @@ def cluster_split(width: int, size: int, target: Target, shapes: list[tuple[int,
     return replace(streamed, column_tiles=ceil_div(width, streamed.tile_columns))
 
 
+def rotated_split(spec: NormSpec) -> Tiling | None:
+    """A row that rotates stays in one block, however wide it is."""
+    size = vector_size_of(spec.row_dtype)
+    if spec.width > 768 * size:
+        return row_split(spec.width, size, max(3, ceil_div(spec.width, 512 * size)))
+    return None
+
+
 def best_split(spec: NormSpec, vector_counts: range, idle_cost: float) -> Tiling:
     """Weighs idle lanes against short runs of memory and against registers.
 

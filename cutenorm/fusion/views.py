@@ -1,0 +1,91 @@
+"""Views, which become no steps: those of an argument are taken before the launch, and those of a result after it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formula.graph import Node
+
+
+class ViewStep(NamedTuple):
+    op: str
+    overload: str
+    arguments: tuple[Any, ...]
+    part: int | None = None  # where the op gives several views
+
+
+class Source(NamedTuple):
+    """One of the call's tensors, or one of the kernel's outputs, and the views to take of it."""
+
+    index_: int
+    views: tuple[ViewStep, ...] = ()
+
+
+def take_views(tensor: Any, views: Sequence[tuple[Any, ...]]) -> Tensor:
+    for op, overload, arguments, part in views:
+        tensor = getattr(getattr(torch.ops.aten, op), overload)(tensor, *arguments)
+        tensor = tensor if part is None else tensor[part]
+    return tensor
+
+
+@dataclass(frozen=True)
+class Intermediate:
+    """A tensor of the function: `views` of `base`, which is one of the call's tensors or else the value of `node`."""
+
+    base: Tensor
+    node: Node | None = None
+    argument: int | None = None
+    views: tuple[ViewStep, ...] = ()
+
+
+def same_elements(first: Tensor, second: Tensor) -> bool:
+    strides = zip(first.shape, first.stride(), second.stride(), strict=False)
+    same_start = first.shape == second.shape and first.storage_offset() == second.storage_offset()
+    return same_start and all(size == 1 or own == other for size, own, other in strides)
+
+
+class RowView(NamedTuple):
+    """Views that keep the rows apart."""
+
+    order: tuple[int, ...]  # of the leading axes
+    columns: range
+
+    @property
+    def is_permuted(self) -> bool:
+        return self.order != tuple(sorted(self.order))
+
+    def steps_for(self, tensor: Tensor, width: int) -> tuple[ViewStep, ...]:
+        """That do the same to a tensor which broadcasts against rows of `width`."""
+        found, rank = list[ViewStep](), len(self.order) + 1
+        if self.is_permuted and any(size != 1 for size in tensor.shape[:-1]):
+            found += [ViewStep("unsqueeze", "default", (0,))] * (rank - tensor.dim())
+            found.append(ViewStep("permute", "default", ((*self.order, rank - 1),)))
+        if len(self.columns) < width and tensor.shape[-1:] == (width,):
+            found.append(ViewStep("slice", "Tensor", (-1, self.columns.start, self.columns.stop, self.columns.step)))
+        return tuple(found)
+
+
+def row_view(shape: Sequence[int], views: Sequence[ViewStep]) -> RowView | None:
+    """What `views` do to a tensor of that shape, if they only reorder its leading axes and pick columns."""
+    view = whole = torch.empty(math.prod(shape) + 1, device="meta")[1:].view(tuple(shape))
+    for step in views:
+        view = take_views(view, [step])
+        if not view.storage_offset():  # it was copied
+            return None
+    if view.dim() != whole.dim() or not view.numel() or not view.dim():
+        return None
+    own, found = (
+        [(size, stride if size > 1 else 0) for size, stride in zip(each.shape[:-1], each.stride(), strict=False)]
+        for each in (whole, view)
+    )
+    first, step = view.storage_offset() - 1, view.stride(-1) if view.shape[-1] > 1 else 1
+    columns = range(first, first + step * view.shape[-1], step)
+    if sorted(own) != sorted(found) or columns[-1] >= shape[-1]:
+        return None
+    unused = dict(enumerate(own))
+    order = [next(axis for axis in unused if unused[axis] == each and unused.pop(axis)) for each in found]
+    return RowView(tuple(order), columns)
