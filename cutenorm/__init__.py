@@ -1,6 +1,7 @@
 """LayerNorm and RMSNorm at the speed of a copy, in the CuTe DSL, as torch ops."""
 
 from . import flashinfer, nn, public_ops, released_ops  # noqa: F401  (the last two register torch.ops.cutenorm.*)
+from .channel_groups import group_norm
 from .formula.text import FormulaError
 from .fusion.errors import FusionError
 from .fusion.fused import fuse
@@ -33,6 +34,7 @@ __all__ = [
     "add_rmsnorm_quant",
     "flashinfer",
     "fuse",
+    "group_norm",
     "layernorm",
     "layernorm_quant",
     "native_layer_norm",

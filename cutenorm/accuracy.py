@@ -4,7 +4,7 @@ It shares nothing with the kernels or the CPU implementation. Gradients come fro
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -148,3 +148,24 @@ class Reference:
             name: Expected(exact[name], torch.fmax(margin, 2 * (in_fp32[name] - exact[name]).abs()))
             for name, margin in self.term_margins(tensors, exact).items()
         }
+
+
+def expected_in_groups(tensors: Mapping[str, Tensor], groups: int, reference: Reference) -> dict[str, Expected]:
+    """For GroupNorm of x (N, C, ...), whose weight, bias and pre_bias are (C,) or (N, C): LayerNorm of each group."""
+    full, names = tensors["x"].shape, {"pre_bias": "residual"}
+    lined_up = {
+        name: each.view(-1, full[1], *[1] * (len(full) - 2)) if name not in ("x", "dy") else each
+        for name, each in tensors.items()
+    }
+    rows = {names.get(name, name): each.expand(full).reshape(full[0], groups, -1) for name, each in lined_up.items()}
+    found = replace(reference, round_sum=False).expected(rows)
+
+    def shaped(values: Tensor, name: str) -> Tensor:
+        return values.reshape(full).sum_to_size(lined_up[name].shape).view(tensors[name].shape)
+
+    wanted = {"y": ("y", "x")} | {f"d{name}": (f"d{names.get(name, name)}", name) for name in tensors}
+    return {
+        key: Expected(shaped(found[own].value, name), shaped(found[own].margin, name))
+        for key, (own, name) in wanted.items()
+        if own in found
+    }

@@ -88,11 +88,8 @@ def norm_formula(options: Options, dtypes: Sequence[str | None], x_scale: str = 
     u = u * factor if factor and options.gate_first else u
 
     y = round_to((steps.layer if options.center else steps.rms)(u, eps), options.round_to)
-    if "weight" in tensors:
-        weight = tensors["weight"] + offset if options.weight_offset else tensors["weight"]
-        y = steps.fma(y, weight, tensors["bias"]) if "bias" in tensors else y * weight
-    elif "bias" in tensors:
-        y = y + tensors["bias"]
+    weight = tensors.get("weight")
+    y = steps.affine(y, weight + offset if weight and options.weight_offset else weight, tensors.get("bias"))
     y = STEPS[options.activation](y) if options.activation else y
     y = y * factor if factor and not options.gate_first else y
 

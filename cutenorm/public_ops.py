@@ -1,6 +1,7 @@
 """torch.ops.cutenorm.<name> for the public functions. A released schema may only gain arguments that have defaults."""
 
 from . import named_functions
+from .channel_groups import group_norm
 from .ops.library import define_composite
 from .ops.matrix_swap import transpose
 from .rope import qk_norm_rope, qk_norm_rope_in_place
@@ -26,6 +27,12 @@ SIGNATURES = {
 for name, signature in SIGNATURES.items():
     define_composite(name, signature, getattr(named_functions, name))
 define_composite("transpose", "(Tensor x) -> Tensor", transpose)
+define_composite(
+    "group_norm",
+    "(Tensor x, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, *, "
+    f"{ACTIVATION}, Tensor? pre_bias=None, float weight_offset=0.0, ScalarType? out_dtype=None) -> Tensor",
+    group_norm,
+)
 # A schema cannot make a write depend on an argument, so the op that works in place has a name of its own.
 ROPE = (
     "Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps=1e-06, *, Tensor? positions=None, "

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,16 @@ from .formula.graph import number, operand
 from .formula.pairing import Pairing
 from .formula.text import to_text
 from .ops.calls import call
-from .ops.checks import ShapeError, broadcasts, check_choice, check_number, check_tensors, concrete, float_dtypes
+from .ops.checks import (
+    ShapeError,
+    broadcasts,
+    check_choice,
+    check_number,
+    check_tensors,
+    concrete,
+    float_dtypes,
+    whole_number,
+)
 from .ops.evaluation import WHERE_IT_PAYS, Request
 from .torch_private import constant_under_dynamo
 
@@ -78,12 +86,6 @@ def describe_rope(options: RopeOptions, given: Sequence[Any]) -> Request:
     dtypes = tuple([None if each is None else dtype_name(each.dtype) for each in tensors])
     text = rope_text(fields, dtypes, tuple([concrete(each.shape[-1]) for each in (q, k, cos)]))
     return Request(WHERE_IT_PAYS, text, (options.eps, options.weight_offset))
-
-
-def whole_number(name: str, value: Any) -> int:
-    if not isinstance(value, int | Integral | torch.SymInt) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    return int(concrete(value))
 
 
 def checked_rotation(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, offset: Any, size: Any) -> tuple[int, int, int]:

@@ -119,7 +119,7 @@ class FinishSpec:
     def parameters(self) -> list[Parameter]:
         each = range(len(self.dtypes))
         names = [f"{name}{index}" for index in each for name in ("partials", "gradient")]
-        names += [f"{name}{index}" for index in each for name in ("rows", "count", "width", "pitch")]
+        names += [f"{name}{index}" for index in each for name in ("rows", "count", "width", "pitch", "blocks")]
         return [(name, "q") for name in names]
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 from .dtypes import ITEMSIZE
 from .formula.analysis import pairings
 from .formula.pairing import Pairing
+from .slabs import GroupSpec, SlabTiling
 from .spec import VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Parameter, Role, Target, TransposeSpec
 
 WARP = 32
@@ -16,6 +17,7 @@ SECTOR = 32  # bytes that the L2 cache moves at a time
 LINE = 128  # bytes: one cache line, and all 32 banks of shared memory
 FINISH_THREADS = 256
 FINISH_COLUMNS = 32
+FEW_PARTIALS = 8  # up to here, one thread of the finishing kernel adds up all of its columns' partial sums
 SCALAR_PITCH = 4  # floats that a partial sum of one number takes, since the finishing kernel loads four at a time
 TRANSPOSE_THREADS = 256
 
@@ -34,6 +36,7 @@ class Tiling:
     rows_per_thread: int = 1
     passes: int = 1  # over a column-major tile
     patches: int = 1  # of a column-major tile, that a thread has in flight
+    next_tile: bool = False  # backward: the next column-major tile is on its way to shared memory, as it lies
     stages: int = 0  # of the cp.async ring; 0 loads straight into registers
     blocks_per_sm: int = 0  # caps the registers, and the persistent grid
     few_blocks: bool = False  # forward: a long launch has no more than `blocks_per_sm` on an SM
@@ -83,7 +86,7 @@ class PairSpec:
         return addresses + sorted(others, key=lambda parameter: parameter[1] == "f")
 
 
-Spec = NormSpec | PairSpec | FinishSpec | TransposeSpec
+Spec = NormSpec | PairSpec | GroupSpec | FinishSpec | TransposeSpec
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,22 +102,26 @@ class Variant:
         return hashlib.sha256(repr((self.spec, self.target, self.tiling)).encode()).hexdigest()[:24]
 
     @property
+    def shape(self) -> Tiling | SlabTiling | None:
+        return self.spec.tiling if isinstance(self.spec, GroupSpec) else self.tiling
+
+    @property
     def threads(self) -> int:
-        if self.tiling:
-            return self.tiling.threads
+        if self.shape:
+            return self.shape.threads
         if isinstance(self.spec, PairSpec):
             return max(part.threads for part in self.spec.parts)
         return FINISH_THREADS if isinstance(self.spec, FinishSpec) else TRANSPOSE_THREADS
 
     @property
     def cluster(self) -> int:
-        return self.tiling.cluster if self.tiling else 1
+        return self.shape.cluster if self.shape else 1
 
     @property
     def blocks_per_sm(self) -> int:
         """0 leaves the registers to the compiler. It then delays an aligned transpose's loads: 1.12, against 1.05."""
-        if self.tiling:
-            return self.tiling.blocks_per_sm
+        if self.shape:
+            return self.shape.blocks_per_sm
         if isinstance(self.spec, PairSpec):
             return min(part.blocks_per_sm for part in self.spec.parts)
         return 4 if isinstance(self.spec, TransposeSpec) and self.spec.vectors else 0
@@ -134,6 +141,11 @@ def vector_size_of(row_dtype: str) -> int:
 
 def padded_width(width: int, tiling: Tiling) -> int:
     return ceil_div(width, tiling.vector_size) * tiling.vector_size
+
+
+def finish_blocks(width: int, partials: int) -> int:
+    """For one row of a sum."""
+    return ceil_div(width, 4 * FINISH_THREADS if partials <= FEW_PARTIALS else FINISH_COLUMNS)
 
 
 def transpose_side(spec: TransposeSpec) -> int:
@@ -175,6 +187,25 @@ def tile_pitch(operand: Operand, width: int, tiling: Tiling) -> int:
 
 def tile_bytes(operand: Operand, width: int, tiling: Tiling) -> int:
     return tiling.tile_rows * tile_pitch(operand, width, tiling)
+
+
+def next_tile_bytes(operand: Operand, width: int, tiling: Tiling) -> int:
+    """cp.async moves no fewer than four bytes."""
+    copied = tiling.next_tile and operand.access is Access.COLUMN_MAJOR and not operand.written
+    return (
+        (copied and operand.run * operand.itemsize >= 4)
+        * tiling.tile_rows
+        * padded_width(width, tiling)
+        * operand.itemsize
+    )
+
+
+def comes_with_tile(spec: NormSpec, operand: Operand) -> bool:
+    """Whether it is a statistic that is read for a whole column-major tile at once, and not for each pass over it."""
+    is_statistic = operand.role is Role.SIDE and not operand.written and operand.dtype == "float32"
+    return (
+        is_statistic and spec.kernel == "backward" and any(each.access is Access.COLUMN_MAJOR for each in spec.operands)
+    )
 
 
 def tile_owners(spec: NormSpec) -> dict[str, str]:
@@ -222,7 +253,9 @@ def shared_memory_bound(spec: NormSpec, tiling: Tiling) -> int:
         if is_staged(spec, operand, tiling) or operand.access is Access.SHIFTED:
             buffers.append(ring_bytes(operand, tiling))
         elif operand.name in tile_owners(spec).values():
-            buffers.append(tile_bytes(operand, spec.width, tiling))
+            buffers += [tile_bytes(operand, spec.width, tiling), next_tile_bytes(operand, spec.width, tiling)]
+        elif comes_with_tile(spec, operand):
+            buffers.append(8 * tiling.tile_rows)
     if spec.having(Role.SUM, written=True) and tiling.block_rows > 1:
         table = 4 * tiling.block_rows * tiling.tile_columns  # it takes over a buffer, if one is large enough
         buffers += [table] * (table > max(buffers))

@@ -111,7 +111,7 @@ def autocast_knows(op: str, device: str) -> bool:
     if HAS_KERNEL:
         return HAS_KERNEL(op, f"Autocast{device.upper()}")
     if not op.endswith(("::layer_norm", "::rms_norm")):
-        return False
+        return op.endswith("::group_norm") and device == "cuda"
     with torch.autocast(device, torch.bfloat16):
         probe = torch.ones(1, dtype=torch.bfloat16, device=device)
         return getattr(torch, op.removeprefix("aten::"))(probe, (1,)).dtype == torch.float32

@@ -1,7 +1,7 @@
 """How each library is called. A contender maps a case and its tensors to the outputs, or to None if it lacks the op."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +13,13 @@ from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
 from cutenorm.tiling import Variant
 
+from .block_contenders import BLOCK_CONTENDERS, compiled_function
+from .blocks import TABLES, Block
 from .cases import EPS, Case
 
 Tensors = Mapping[str, Tensor]
 Forward = Callable[[Tensors], Any]
+INCOMING = ("dy", "dsum")
 FP8 = torch.float8_e4m3fn
 
 
@@ -63,18 +66,8 @@ def formula(norm: str, center: bool, t: Tensors) -> Any:
     return (y.to(x.dtype), x) if norm == "add" else y.to(x.dtype)
 
 
-@cache
-def compiled_formula() -> Callable[..., Any]:
-    import torch._dynamo.config
-    import torch._functorch.config
-
-    torch._dynamo.config.recompile_limit = 256
-    torch._functorch.config.donated_buffer = False  # the backward runs more than once
-    return torch.compile(formula, dynamic=False, fullgraph=True)
-
-
 def compiled(case: Case) -> Forward | None:
-    return partial(compiled_formula(), case.norm, case.center)
+    return partial(compiled_function(formula, "inductor"), case.norm, case.center)
 
 
 def quack(case: Case) -> Forward | None:
@@ -163,24 +156,35 @@ PACKAGES = [
 ]
 
 
-def prepared(name: str, case: Case, forward: Forward, tensors: Tensors) -> Callable[[], Any]:
+def forward_of(name: str, case: Case | Block) -> Forward | None:
+    if isinstance(case, Block):
+        return BLOCK_CONTENDERS[name](case) if name in BLOCK_CONTENDERS else None
+    return CONTENDERS[name](case)
+
+
+def prepared(name: str, case: Case | Block, forward: Forward, tensors: Tensors) -> Callable[[], Any]:
     """The call to time. For a backward case, the forward runs now, on the current stream."""
     if name in ("torch", "cuDNN") and case.norm == "ln":  # they take no fp32 parameters beside a 16-bit x
         tensors = {key: tensor.to(tensors["x"].dtype) for key, tensor in tensors.items()}
     if not case.backward:
         return partial(forward, tensors)
-    leaves = {key: tensor.detach().requires_grad_() for key, tensor in tensors.items() if key not in ("dy", "dsum")}
-    incoming = [tensors[key] for key in ("dy", "dsum") if key in tensors]
-    return partial(torch.autograd.grad, forward(leaves), list(leaves.values()), incoming, retain_graph=True)
+    inputs = {
+        key: each.detach().requires_grad_(key not in TABLES) for key, each in tensors.items() if key not in INCOMING
+    }
+    leaves, incoming = (
+        [each for each in inputs.values() if each.requires_grad],
+        [tensors[key] for key in INCOMING if key in tensors],
+    )
+    return partial(torch.autograd.grad, forward(inputs), leaves, incoming, retain_graph=True)
 
 
-def call_of(case: Case, device: str) -> Callable[[], Any]:
-    forward = ours(case)
+def call_of(case: Case | Block, device: str) -> Callable[[], Any]:
+    forward = forward_of(OURS, case)
     assert forward is not None
     return prepared(OURS, case, forward, case.inputs(device))
 
 
-def variants_of(case: Case, target: Target) -> list[Variant]:
+def variants_of(case: Case | Block, target: Target) -> list[Variant]:
     """Our kernels for the case: the forward, then those of the backward pass."""
     with recording(target) as recorder:
         call_of(case, "meta")()

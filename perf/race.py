@@ -19,19 +19,28 @@ from cutenorm.accuracy import Expected, error_over_bound
 from cutenorm.timing import capture_stream, copy_time, device_time, input_sets
 
 from . import results
+from .between_gemms import layer_time
+from .block_contenders import called
+from .blocks import ALL_BLOCKS, Block
 from .cases import ALL, FP8_SCALE, HELD_OUT, Case
-from .contenders import CONTENDERS, OURS, Forward, prepared
+from .contenders import CONTENDERS, OURS, Forward, forward_of, prepared
 from .report import Row, case_of, tables
 from .turns import Measurement, workers
 
 PROCESSES = min(15, os.cpu_count() or 1)
+RACES: dict[str, Sequence[Case | Block]] = {"race": ALL, "held-out": HELD_OUT, "blocks": ALL_BLOCKS}
 ROUNDS = 2  # each contender keeps its faster one: now and then a card is 10% slower for a tenth of a second
 COLOURS = re.compile(r"\x1b\[\d+m")
-# Peers round in other places, so they are only held to computing the same function: this much relative error.
+# Peers and blocks round in other places, so they are only held to computing the same function: this much relative error.
 PEER_ERROR, PEER_ERROR_IN_FP8 = 0.03, 0.07
 
 
-def expected_outputs(case: Case, tensors: dict[str, Tensor]) -> list[Expected]:
+def expected_outputs(case: Case | Block, tensors: dict[str, Tensor]) -> list[Expected]:
+    if isinstance(case, Block):
+        exact = prepared(
+            "torch", case, called(case.function), {name: each.double() for name, each in tensors.items()}
+        )()
+        return [Expected(each, torch.zeros(())) for each in ([exact] if isinstance(exact, Tensor) else exact)]
     if case.op == "transpose":
         return [Expected(tensors["x"].t().double(), torch.zeros((), device="cuda"))]
     moved = {
@@ -45,10 +54,11 @@ def expected_outputs(case: Case, tensors: dict[str, Tensor]) -> list[Expected]:
     return [expected["y"], expected["sum"]] if case.op == "add" else [expected["y"]]
 
 
-def check(name: str, case: Case, outputs: Any, expected: Sequence[Expected]) -> None:
-    for output, wanted in zip([outputs] if isinstance(outputs, Tensor) else outputs, expected, strict=True):
+def check(name: str, case: Case | Block, outputs: Any, expected: Sequence[Expected]) -> None:
+    pairs = list(zip([outputs] if isinstance(outputs, Tensor) else outputs, expected, strict=True))
+    for output, wanted in pairs[case.op == "post_norm_bwd" :]:  # that dx depends on the mask
         output = output.mT if case.norm == "channels" and output.dim() > 1 else output
-        if name == OURS:
+        if name == OURS and isinstance(case, Case):
             right = error_over_bound(output, wanted) <= 1
         else:
             allowed = PEER_ERROR_IN_FP8 if case.op == "fp8" else PEER_ERROR
@@ -73,7 +83,7 @@ def attempt(name: str, failures: dict[str, str], step: Any) -> Any:
 class Heat:
     """One case, with every contender that has the op compiled for it."""
 
-    def __init__(self, case: Case, names: Sequence[str]) -> None:
+    def __init__(self, case: Case | Block, names: Sequence[str]) -> None:
         self.case = case
         self.failures: dict[str, str] = {}
         warmed = {name: attempt(name, self.failures, partial(self.warm, name)) for name in names}
@@ -81,7 +91,7 @@ class Heat:
         torch.cuda.empty_cache()
 
     def warm(self, name: str) -> Forward | None:
-        forward = CONTENDERS[name](self.case)
+        forward = forward_of(name, self.case)
         if forward:
             prepared(name, self.case, forward, self.case.inputs())()
         return forward
@@ -96,7 +106,8 @@ class Heat:
 
     def run(self) -> Row:
         case, sets = self.case, [self.case.inputs() for _ in range(input_sets(self.case.bytes_moved))]
-        verify = partial(self.verified, tensors=sets[0], expected=expected_outputs(case, sets[0]))
+        checked = sets[0] | ({"x": torch.zeros_like(sets[0]["x"])} if case.norm == "post_norm" else {})  # no mask shows
+        verify = partial(self.verified, tensors=checked, expected=expected_outputs(case, checked))
         right = [name for name in self.forwards if attempt(name, self.failures, partial(verify, name))]
         copy, times = math.inf, dict.fromkeys(right, math.inf)
         for _ in range(ROUNDS):
@@ -104,16 +115,24 @@ class Heat:
             for name in right:
                 times[name] = min(times[name], attempt(name, self.failures, partial(self.time, name, sets)) or math.inf)
         finished = {name: round(time, 3) for name, time in times.items() if time < math.inf}
-        return {**asdict(case), "copy_us": round(copy, 3), "us": finished, "failures": self.failures}
+        row = {**asdict(case), "copy_us": round(copy, 3), "us": finished, "failures": self.failures}
+        return row | ({"with_gemms_us": self.with_gemms(sets)} if isinstance(case, Block) else {})
+
+    def with_gemms(self, sets: Sequence[dict[str, Tensor]]) -> dict[str, float]:
+        written = [tensors["dy" if self.case.backward else "x"] for tensors in sets]
+        calls: dict[str, Sequence[Any]] = {"no norm": [each.detach for each in written]}
+        for name in (each for each in (OURS, "compile") if each in self.forwards):
+            calls[name] = [prepared(name, self.case, self.forwards[name], tensors) for tensors in sets]
+        return {name: round(layer_time(each, written), 3) for name, each in calls.items()}
 
 
-def prepare_share(cases: Sequence[Case], names: Sequence[str]) -> Measurement:
+def prepare_share(cases: Sequence[Case | Block], names: Sequence[str]) -> Measurement:
     torch.cuda.set_stream(capture_stream())
     heats = [Heat(case, names) for case in cases]
     return lambda: [heat.run() for heat in heats]
 
 
-def race(cases: Sequence[Case], names: Sequence[str], processes: int = PROCESSES) -> list[Row]:
+def race(cases: Sequence[Case | Block], names: Sequence[str], processes: int = PROCESSES) -> list[Row]:
     count, rows = min(processes, len(cases)), []
     with workers(count) as submit, tqdm(total=len(cases), unit="case") as bar:
         for share in as_completed([submit(prepare_share, cases[first::count], names) for first in range(count)]):
@@ -125,12 +144,15 @@ def race(cases: Sequence[Case], names: Sequence[str], processes: int = PROCESSES
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--match", default="", help="a regular expression that picks cases, such as '^ln '")
-    parser.add_argument("--held-out", action="store_true", help="race on widths that the tiling rules never saw")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--held-out", action="store_true", help="race on widths that the tiling rules never saw")
+    kinds.add_argument("--blocks", action="store_true", help="race norms with their neighbours, and GroupNorm")
     parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], default=list(CONTENDERS)[1:])
     parser.add_argument("--workers", type=int, default=PROCESSES)
     parser.add_argument("--output", type=Path, help="a folder for the JSON; a full race goes to perf/results")
     arguments = parser.parse_args()
-    kind, every_case = ("held-out", HELD_OUT) if arguments.held_out else ("race", ALL)
+    kind = "held-out" if arguments.held_out else "blocks" if arguments.blocks else "race"
+    every_case = RACES[kind]
     cases = [case for case in every_case if re.search(arguments.match, str(case))]
     if not cases:
         parser.error(f"--match {arguments.match!r} picks no case")

@@ -6,13 +6,16 @@ from typing import Any
 
 from cutenorm.tables import table
 
+from .blocks import Block
 from .cases import Case
 from .contenders import CONTENDERS, OURS
 
 Row = dict[str, Any]
 
 
-def case_of(row: Row) -> Case:
+def case_of(row: Row) -> Case | Block:
+    if "shape" in row:
+        return Block(row["op"], tuple(row["shape"]))
     return Case(row["op"], row["rows"], row["width"], row["dtype"])
 
 
@@ -34,7 +37,17 @@ def case_table(rows: Sequence[Row]) -> str:
 
     names = [name for name in CONTENDERS if any(cell(row, name) for row in rows)]
     lines = [[case_of(row), f"{row['copy_us']:.1f}", *(cell(row, name) for name in names)] for row in rows]
+    if all("with_gemms_us" in row for row in rows):
+        lines = [[*line, lead_between_gemms(row["with_gemms_us"])] for line, row in zip(lines, rows, strict=True)]
+        names.append("Speed over compile, between GEMMs")
     return table(["Case", "Copy, us", *names], lines)
+
+
+def lead_between_gemms(times: dict[str, float]) -> str:
+    """From what each adds to a layer."""
+    return (
+        f"{(times['compile'] - times['no norm']) / (times[OURS] - times['no norm']):.2f}" if "compile" in times else ""
+    )
 
 
 def summary_table(rows: Sequence[Row]) -> str:

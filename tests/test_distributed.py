@@ -54,6 +54,37 @@ def check_frozen_x(mesh):
     torch.testing.assert_close(weight.grad.full_tensor(), cutenorm.rmsnorm(x).sum(0))
 
 
+def check_group_norm_and_rope(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    def group_norm(x, weight, embedding):
+        return cutenorm.group_norm(x, 2, weight, pre_bias=embedding, activation="silu")
+
+    def rope(q, k, weight, cos):
+        return cutenorm.qk_norm_rope(q, k, weight, weight, cos.detach(), cos.detach())[1]
+
+    torch.manual_seed(0)
+    for function, shapes, axes in (
+        (group_norm, [(4, 6, 5), (6,), (4, 6)], [0, None, 0]),
+        (rope, [(3, 4, 8), (3, 2, 8), (8,), (3, 8)], [1, 1, None, None]),
+    ):
+        whole = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        placements = [[Replicate() if axis is None else Shard(axis)] for axis in axes]
+        shards = [
+            distribute_tensor(t.detach(), mesh, p).requires_grad_() for t, p in zip(whole, placements, strict=True)
+        ]
+        with CommDebugMode() as communication:
+            y = function(*shards)
+            gradients = torch.autograd.grad(y, shards[1:3], y.detach())
+        assert communication.get_total_counts() == 0 and y.placements == (Shard(axes[0]),)
+        wanted = function(*whole)
+        torch.testing.assert_close(
+            [t.full_tensor() for t in (y, *gradients)],
+            [wanted, *torch.autograd.grad(wanted, whole[1:3], wanted.detach())],
+        )
+
+
 def check_fsdp(mesh, rank):
     from torch.distributed.fsdp import fully_shard
 
@@ -76,6 +107,7 @@ def run_rank(rank, store):
             check_sharded_norm(mesh, axis, weight_shape, compiled=False)
     check_a_sharded_row_is_gathered(mesh)
     check_frozen_x(mesh)
+    check_group_norm_and_rope(mesh)
     check_fsdp(mesh, rank)
     dist.destroy_process_group()
 

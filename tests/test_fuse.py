@@ -418,3 +418,19 @@ def test_a_transformers_module_as_it_is(device):
     for module in (Gemma3RMSNorm(WIDTH), Qwen3RMSNorm(WIDTH)):
         nn.init.normal_(module.to(device, BF16).weight)
         assert_like_eager(fuse(module)(x), module(x))
+
+
+def test_a_post_norm_saves_its_sum_in_place_of_both_terms(device):
+    def function(x, r, w, b):
+        return F.layer_norm(x + r, (WIDTH,), w, b)
+
+    y = fuse(function)(*(tensors := tensors_for(device)))
+    (saved,) = [each for each in y.grad_fn.saved_tensors if each.shape == y.shape]
+    assert torch.equal(saved, tensors[0] + tensors[1])
+
+    def penalty_gradients(norm):
+        (dx,) = torch.autograd.grad(norm(*tensors).sin().sum(), tensors[0], create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), tensors)
+
+    tensors = tensors_for(device, FP32)
+    torch.testing.assert_close(penalty_gradients(fuse(function)), penalty_gradients(function), rtol=1e-3, atol=1e-3)

@@ -253,3 +253,17 @@ def test_the_workspace_does_not_grow_with_the_rows(op, gradients):
     calls = [call_of(Case(op, rows, 2048), "cuda") for rows in (1, 80, 8192, 81920)]
     (size,) = {workspace_bytes(call) for call in calls}
     assert size > 0 and all(len(call()) == gradients for call in calls)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("shape", [(40, 8192), (2, 35, 5001), (2, 3, 16, 16384)], ids=str)
+def test_wide_column_major_rows_have_the_bits_of_dense_ones(device, shape, dtype):
+    tensors = inputs(shape[:-1], shape[-1], device, dtype, ("x", "residual", "weight", "dy", "dsum"))
+    dense = run(True, tensors)
+    for outermost in {0, len(shape) - 2}:
+        streams = {name: each for name, each in tensors.items() if name != "weight"}
+        moved = {
+            name: each.movedim(-1, outermost).contiguous().movedim(outermost, -1) for name, each in streams.items()
+        }
+        results = check(True, tensors | moved)
+        assert torch.equal(results["y"], dense["y"]) and results["dx"].stride() == moved["x"].stride()

@@ -12,12 +12,13 @@ LAYERS = [
     {"dtypes", "tables", "accuracy", "timing", "torch_private"},
     {"formula"},
     {"spec"},
+    {"slabs"},
     {"tiling"},
     {"kernels", "tuning"},
     {"runtime"},
     {"ops"},
     {"options", "fusion"},
-    {"named_functions", "released_ops", "rope"},
+    {"named_functions", "released_ops", "rope", "channel_groups"},
     {"nn", "flashinfer", "public_ops"},
     {"integrations"},
     {"__init__"},
@@ -48,7 +49,7 @@ def test_imports_point_down(source):
     assert all(HEIGHT[name] < HEIGHT[part] for name in own)
     assert "cuda" not in others or source.as_posix() == "runtime/driver.py"
     assert "cutlass" not in others or part == "kernels"
-    assert "torch" not in others or part not in ("kernels", "tuning", "tiling", "spec", "formula", "dtypes")
+    assert "torch" not in others or part not in ("kernels", "tuning", "tiling", "slabs", "spec", "formula", "dtypes")
 
 
 @pytest.mark.parametrize(

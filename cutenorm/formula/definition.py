@@ -41,6 +41,7 @@ class Formula:
     numbers: tuple[Node, ...]
     outputs: tuple[Output, ...]
     is_gradient: bool = False  # it runs in the backward kernel, the one that can sum outputs over rows
+    groups: int | None = None  # makes a row one of that many groups of a sample's channels, with all of their pixels
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -94,7 +95,7 @@ class Formula:
             Output(f"out{index}", undetached(new), old.dtype, old.extent, spans=None if old.spans is None else ())
             for index, (old, new) in enumerate(zip(self.outputs, nodes, strict=True))
         ]
-        return Formula(tuple(operands), tuple(numbers), tuple(outputs), self.is_gradient)
+        return replace(self, operands=tuple(operands), numbers=tuple(numbers), outputs=tuple(outputs))
 
 
 def undetached(value: Node) -> Node:

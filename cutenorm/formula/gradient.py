@@ -118,7 +118,7 @@ def backward_pass(
         else replace(output, like=read.index(home) if home in read else first_stream(output))
         for output, home in zip(outputs.values(), homes, strict=True)
     ]
-    formula = Formula(tuple(read), forward.numbers, tuple(laid_out), is_gradient=True)
+    formula = Formula(tuple(read), forward.numbers, tuple(laid_out), is_gradient=True, groups=forward.groups)
     return BackwardPass(formula, tuple(map(tensors.index, read)), tuple(results))
 
 
@@ -135,7 +135,7 @@ class Derivation:
             for output in self.outputs
         ]
         needed = list(self.gradients(self.differentiable).values())
-        self.values = self.cheapest_values(needed)
+        self.values, self.saved_bytes = self.cheapest_values(needed)
         self.statistics = self.row_statistics(needed)
 
     def gradients(self, incoming: Sequence[bool]) -> dict[Node, Node]:
@@ -144,8 +144,9 @@ class Derivation:
             [(each.node, gradient_operand(each, self.formula)) for each, *flags in present if all(flags)], self.sources
         )
 
-    def cheapest_values(self, needed: list[Node]) -> dict[Node, int]:
-        """The inputs and outputs from which all else follows with the fewest bytes, each with its index among them."""
+    def cheapest_values(self, needed: list[Node]) -> tuple[dict[Node, int], int]:
+        """The inputs and outputs from which all else follows with the fewest bytes, each with its index among them; and
+        those bytes for one element."""
         formula, reached = self.formula, set(ancestors(needed))
         inputs = {each: index for index, each in enumerate(formula.operands)}
         stored = {
@@ -174,7 +175,7 @@ class Derivation:
             for flag, output in zip(self.differentiable, self.outputs, strict=True)
         ):
             found = inputs  # nothing else has the full shape
-        return dict(sorted(found.items(), key=lambda item: (item[0].step in BROADCASTS[1:], item[1])))
+        return dict(sorted(found.items(), key=lambda item: (item[0].step in BROADCASTS[1:], item[1]))), cost(best)
 
     def row_statistics(self, needed: list[Node]) -> list[Node]:
         """The fewest per-row values of the forward that spare the backward every one of its reductions."""
@@ -240,4 +241,17 @@ class Derivation:
         return backward_pass(self.formula, gradients, self.wanted, stand_ins, tensors)
 
 
-derive = lru_cache(maxsize=1024)(Derivation)
+@lru_cache(maxsize=1024)
+def derive(formula: Formula, wanted: Wanted) -> Derivation:
+    """With a norm's rounded input as one more output, where that saves memory and moves no more bytes in all.
+
+    A post-norm then saves its sum, and not the two tensors that it adds.
+    """
+    best = Derivation(formula, wanted)
+    for row in dict.fromkeys(each.inputs[0] for each in formula.nodes if each.reduces or each.step in ("rms", "layer")):
+        like = next((index for index, each in enumerate(formula.operands) if each.step == "element"), None)
+        if row.step == "round" and row.is_wide and len(formula.parts) == 1 and not formula.is_gradient:
+            extra = Output(f"row {len(best.outputs)}", row, str(row.dtype), like=like)
+            other = Derivation(replace(best.formula, outputs=(*best.formula.outputs, extra)), wanted)
+            best = other if other.saved_bytes + ITEMSIZE[extra.dtype] <= best.saved_bytes else best
+    return best

@@ -65,6 +65,12 @@ def rounded(value: Node, dtype: str) -> Node:
     return value if holds_exactly(dtype, value.dtype) else node("round", value, dtype=dtype)
 
 
+def affine(value: Node, weight: Node | None, bias: Node | None) -> Node:
+    if weight and bias:
+        return fma(value, weight, bias)
+    return value * weight if weight else value + bias if bias else value
+
+
 def expanded(roots: Iterable[Node], keep_derivatives: bool = False) -> list[Node]:
     """With definitions in place of the steps that have one."""
 

@@ -39,7 +39,8 @@ def to_text(formula: Formula) -> str:
     operands = [[each.name, each.step, each.dtype] for each in formula.operands]
     numbers = [each.name for each in formula.numbers]
     parts = {"version": VERSION, "operands": operands, "numbers": numbers, "steps": steps, "outputs": outputs}
-    return json.dumps(parts | {"gradient": formula.is_gradient}, separators=(",", ":"))
+    groups = {"groups": formula.groups} if formula.groups else {}
+    return json.dumps(parts | {"gradient": formula.is_gradient} | groups, separators=(",", ":"))
 
 
 def require(condition: object, complaint: str) -> None:
@@ -69,7 +70,9 @@ def check_tables(step: Step, inputs: Sequence[Node]) -> None:
 class Reader:
     def __init__(self, parts: dict[str, Any]) -> None:
         for part in parts:
-            one_of(part, ("version", "operands", "numbers", "steps", "outputs", "gradient"), "part of a formula")
+            one_of(
+                part, ("version", "operands", "numbers", "steps", "outputs", "gradient", "groups"), "part of a formula"
+            )
         self.is_gradient = parts["gradient"] is True
         require(len(parts["steps"]) <= MOST_STEPS, f"it has more than {MOST_STEPS} steps")
         self.operands = tuple(
@@ -122,6 +125,19 @@ class Reader:
         return output
 
 
+def checked_groups(formula: Formula) -> Formula:
+    require(type(formula.groups) is int and formula.groups > 0, f"it has {formula.groups!r} groups")
+    require(any(each.step == "element" for each in formula.operands), "no operand gives its groups a shape")
+    for each in (*formula.operands, *formula.expanded.nodes):
+        step = STEPS.get(each.step)
+        has_columns = step.positional or step.moves or step.merge == "max" if step else each.step in BROADCASTS[3:]
+        require(not has_columns, f"a formula over groups has no {each.step}")
+    for output in formula.outputs:
+        is_plain = output.dtype in FLOATS and output.extent in EXTENTS[: 2 if output.spans is None else 1]
+        require(is_plain and not output.second, f"a formula over groups cannot give {output.name}")
+    return formula
+
+
 @lru_cache(maxsize=4096)
 def from_text(text: str) -> Formula:
     try:
@@ -131,7 +147,8 @@ def from_text(text: str) -> Formula:
         if version <= VERSION:
             require(version == VERSION, f"its version is {version}")
             reader = Reader(parts)
-            return Formula(reader.operands, reader.numbers, reader.outputs, reader.is_gradient)
+            formula = Formula(reader.operands, reader.numbers, reader.outputs, reader.is_gradient, parts.get("groups"))
+            return formula if formula.groups is None else checked_groups(formula)
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise FormulaError(f"formula is damaged, or needs a newer cutenorm: {cause}") from error

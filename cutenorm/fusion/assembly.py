@@ -16,7 +16,7 @@ from ..formula.text import to_text
 from .aten import mean_of
 from .errors import MOST_NORMS, MOST_OPERANDS, MOST_OUTPUTS, MOST_REDUCTIONS, FusionError, check_limit
 from .recogniser import Recogniser, count_norms
-from .views import Intermediate, Source, ViewStep, take_views
+from .views import ALONG_CHANNELS, Intermediate, Source, ViewStep, take_views
 
 
 class Program(NamedTuple):
@@ -45,6 +45,8 @@ class Assembly:
         self, roots: Sequence[Node], taken: Sequence[Node]
     ) -> tuple[dict[Node, Node], list[Source], torch.Size]:
         """What each leaf that is used becomes, where it comes from, and the shape that they broadcast to."""
+        if self.recogniser.groups:
+            return self.grouped_operands(roots)
         used, sources, shapes = set(ancestors(roots)), {}, []
         for source, leaf in sorted(self.recogniser.leaves.items(), key=lambda item: item[0].index_):
             if leaf in used:
@@ -66,6 +68,35 @@ class Assembly:
             operands[leaf] = operand(name, "table" if leaf in tables else broadcast, str(leaf.dtype))
         return operands, list(sources.values()), full
 
+    def grouped_operands(self, roots: Sequence[Node]) -> tuple[dict[Node, Node], list[Source], torch.Size]:
+        used, recogniser = set(ancestors(roots)), self.recogniser
+        if steps_with_columns := [each.step for each in used if each.step in ("dropout", "rotate")]:
+            raise FusionError(f"fuse takes no {steps_with_columns[0]} beside a norm over groups of channels")
+        read = sorted((item for item in recogniser.leaves.items() if item[1] in used), key=lambda item: item[0].index_)
+        check_limit(len(read), MOST_OPERANDS, "tensors")
+        shapes = {
+            source: recogniser.tensor_of(source).shape for source, _ in read if ALONG_CHANNELS not in source.views
+        }
+        full, operands, sources = torch.broadcast_shapes(*shapes.values()), dict[Node, Node](), []
+        for (index, views), leaf in read:
+            shape, name = shapes.get(Source(index, views)), self.names[index]
+            if shape is None:
+                views = views[:-1]
+            elif shape != full:
+                lined_up = (*[1] * (len(full) - len(shape)), *shape)
+                if any(size != 1 for size in lined_up[2:]) or full not in shapes.values():
+                    raise FusionError(
+                        f"{name} must have the shape of GroupNorm's input, or one value for all of its pixels"
+                    )
+                views += (ViewStep("unsqueeze", "default", (0,)),) * (len(full) - len(shape))
+                if lined_up[1] != full[1]:
+                    recogniser.depends_on(full[1])
+                    views += (ViewStep("expand", "default", ((-1, full[1], *[-1] * (len(full) - 2)),)),)
+            name = f"view {len(operands)} of {name}" if name in [each.name for each in operands.values()] else name
+            operands[leaf] = operand(name, "element" if shape == full else "column", str(leaf.dtype))
+            sources.append(Source(index, views))
+        return operands, sources, full
+
     def masks(
         self, roots: Sequence[Node], operands: list[Node], full: torch.Size | None
     ) -> tuple[list[Node], tuple[int, ...]]:
@@ -80,7 +111,7 @@ class Assembly:
 
     def output(self, index: int, node: Node, tensor: Tensor, full: torch.Size) -> Output:
         moved = take_views(tensor, self.rows_last(tensor))
-        if moved.shape not in (full, (*full[:-1], 1)):
+        if moved.shape != full and (self.recogniser.groups or moved.shape != (*full[:-1], 1)):
             raise FusionError(
                 f"result {index} has neither a value for each element nor one for each row; compute it outside of fuse"
             )
@@ -109,7 +140,9 @@ class Assembly:
         recogniser.joiner.check_whole(roots)
         shapes = [take_views(each.base, self.rows_last(each.base)).shape[:-1] for _, _, each in computed.values()]
         with_rows = [shape for shape, root in zip(shapes, roots, strict=True) if has_rows(root)]
-        second = next((shape for shape in with_rows if shape != with_rows[0]), None)  # as K's is, beside Q's
+        second = next(
+            (shape for shape in with_rows if shape != with_rows[0] and not recogniser.groups), None
+        )  # as K's is, beside Q's
         operands, sources, outputs = list[Node](), list[Source](), dict[int, Output]()
         for in_second in (False, True)[: 1 + (second is not None)]:
             own = [each for each in computed.values() if (shapes[each[0]] == second) == in_second]
@@ -120,16 +153,15 @@ class Assembly:
             operands, sources = [*operands, *made.values()], [*sources, *read]
         keys, masks = self.masks(roots, operands, full if second is None else None)
         in_order = tuple(outputs[place] for place in sorted(outputs))
-        formula = Formula((*operands, *keys), tuple(recogniser.numbers), in_order)
+        formula = Formula((*operands, *keys), tuple(recogniser.numbers), in_order, groups=recogniser.groups or None)
         check_limit(count_norms(roots), MOST_NORMS, "norms")
         reductions = sum(
             1 if group[0].step in ("centre", "deviations") else len(group) for group in exchanges(formula.expanded)
         )
         check_limit(reductions, MOST_REDUCTIONS, "reductions")
         numbers = tuple(recogniser.numbers.values())
-        return Program(
-            to_text(formula), numbers, tuple(sources), masks, tuple(results), container, not recogniser.stand_ins
-        )
+        any_size = recogniser.stand_ins == "leading" or (recogniser.stand_ins == "images" and recogniser.groups)
+        return Program(to_text(formula), numbers, tuple(sources), masks, tuple(results), container, not any_size)
 
 
 def has_rows(root: Node) -> bool:

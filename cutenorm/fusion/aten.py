@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..dtypes import HALVES
 from ..formula import steps
 from ..formula.graph import Node, literal
 from ..formula.philox import threshold_and_scale
@@ -28,6 +29,11 @@ class Scope(Protocol):
 
     def along(self, tensor: Tensor, axes: Axes) -> Node:
         """A tensor that is about to be reduced."""
+
+    def in_groups(self, tensor: Tensor, groups: int) -> Node:
+        """A tensor whose groups of channels are about to be normalised."""
+
+    def per_channel(self, vector: Tensor | None) -> Node | None: ...
 
     def width(self) -> int: ...
 
@@ -118,9 +124,7 @@ def vector_norm(scope: Scope, a: Tensor, ord: float = 2, dim: Axes = None, keepd
 
 
 def affine(scope: Scope, n: Node, weight: Tensor | None, bias: Tensor | None) -> Node:
-    if weight is not None and bias is not None:
-        return steps.fma(n, scope.exact(weight), scope.exact(bias))
-    return n * scope.exact(weight) if weight is not None else n if bias is None else n + scope.exact(bias)
+    return steps.affine(n, *(None if each is None else scope.exact(each) for each in (weight, bias)))
 
 
 def layer_norm(
@@ -132,6 +136,42 @@ def layer_norm(
 def rms_norm(scope: Scope, a: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Node:
     eps = torch.finfo(torch.promote_types(a.dtype, torch.float32)).eps if eps is None else eps
     return affine(scope, steps.rms(scope.along(a, range(-len(shape), 0)), scope.exact(eps)), weight, None)
+
+
+def with_rounded_statistics(u: Node, eps: Node, dtype: str) -> Node:
+    """Some of torch's kernels store the mean and rstd in x's dtype, and then use what they stored."""
+    return (u - rounded(steps.centre(u), dtype)) * rounded(steps.layer_rstd(u, eps), dtype)
+
+
+def group_norm(
+    scope: Scope, a: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Node:
+    u, epsilon = scope.in_groups(a, groups), scope.exact(eps)
+    rounds = a.is_cuda and scope.dtype in HALVES
+    n = with_rounded_statistics(u, rounded(epsilon, scope.dtype), scope.dtype) if rounds else steps.layer(u, epsilon)
+    return steps.affine(n, scope.per_channel(weight), scope.per_channel(bias))
+
+
+def instance_norm(
+    scope: Scope,
+    a: Tensor,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    own_statistics: bool,
+    _: float,
+    eps: float,
+    *__: Any,
+) -> Node:
+    if mean is not None or variance is not None or not own_statistics:
+        raise Unsupported("with running statistics")
+    u, epsilon = scope.in_groups(a, a.shape[1]), scope.exact(eps)
+    rounds = (
+        a.is_cpu and scope.dtype in HALVES and all(each is None or each.dtype == a.dtype for each in (weight, bias))
+    )
+    n = with_rounded_statistics(u, epsilon, scope.dtype) if rounds else steps.layer(u, epsilon)
+    return steps.affine(n, scope.per_channel(weight), scope.per_channel(bias))
 
 
 RULES: dict[str, Callable[..., Node | tuple[Node, ...]]] = {
@@ -163,6 +203,8 @@ RULES: dict[str, Callable[..., Node | tuple[Node, ...]]] = {
     "linalg_vector_norm": vector_norm,
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,
+    "group_norm": group_norm,
+    "instance_norm": instance_norm,
 }
 
 

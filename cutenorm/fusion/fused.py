@@ -22,13 +22,14 @@ from ..runtime.operation import memory_order
 from ..torch_private import constant_under_dynamo
 from .assembly import Program
 from .errors import FusionError
-from .recogniser import ANY_SIZE
+from .recogniser import ANY_SIZE, StandIns
 from .surroundings import Surroundings, is_setting
 from .tracing import Blank, trace, tracers
 from .views import Source, take_views
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 TENSOR = ("a tensor",)  # stands in a call's settings where it has one
+ATTEMPTS: tuple[StandIns, ...] = ("leading", "images", "")
 MOST_TRACES, MOST_STATES = 256, 8
 
 fusions: "weakref.WeakValueDictionary[str, Fusion]" = weakref.WeakValueDictionary()
@@ -84,7 +85,7 @@ class Fusion:
         positional = range(len(settings) - len(keywords))
         return [*(named[index] if index < len(named) else f"argument {index}" for index in positional), *keywords]
 
-    def trace(self, version: str, call: tuple[Any, ...], described: tuple[Any, ...], stand_ins: bool) -> Any:
+    def trace(self, version: str, call: tuple[Any, ...], described: tuple[Any, ...], stand_ins: StandIns) -> Any:
         """The fields of a Program, or None if it depends on a size for which there is a stand-in."""
         (settings, keywords, autocast, _), surroundings = call, self.states[version]
         names = [name for name, value in zip(self.names(settings, keywords), settings, strict=True) if value == TENSOR]
@@ -112,7 +113,9 @@ def refreshed(number: str) -> str:
 
 
 @constant_under_dynamo
-def program_for(number: str, version: str, call: tuple[Any, ...], described: tuple[Any, ...], stand_ins: bool) -> Any:
+def program_for(
+    number: str, version: str, call: tuple[Any, ...], described: tuple[Any, ...], stand_ins: StandIns
+) -> Any:
     return fusions[number].program(version, call, described, stand_ins)
 
 
@@ -132,11 +135,14 @@ def odd_axis(tensor: Tensor, others: Sequence[Tensor]) -> int | None:
     return odd[0] if len(odd) == 1 else None
 
 
-def describe_tensor(tensor: Tensor, others: Sequence[Tensor], stand_ins: bool) -> tuple[Any, ...]:
+def describe_tensor(tensor: Tensor, others: Sequence[Tensor], stand_ins: StandIns) -> tuple[Any, ...]:
     """The fields of a Blank after its name."""
-    traced, last, odd = torch.compiler.is_compiling(), tensor.dim() - 1, odd_axis(tensor, others)
+    traced, rank, odd = torch.compiler.is_compiling(), tensor.dim(), odd_axis(tensor, others)
+    free = list(range(rank - 1)) if stand_ins == "leading" else []
+    if stand_ins == "images" and rank in (2, max([each.dim() for each in others])):
+        free = [0, *range(2, rank)]
     shape = [
-        ANY_SIZE * (2 if axis == odd else 1) if stand_ins and axis < last and may_vary(size, traced) else concrete(size)
+        ANY_SIZE * (2 if axis == odd else 1) if axis in free and may_vary(size, traced) else concrete(size)
         for axis, size in enumerate(tensor.shape)
     ]
     expanded = [True if stride == 0 else False for stride in tensor.stride()]  # noqa: SIM210  (makes Dynamo decide)
@@ -145,7 +151,7 @@ def describe_tensor(tensor: Tensor, others: Sequence[Tensor], stand_ins: bool) -
 
 def find_program(number: str, version: str, call: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
     check_tensors([f"tensor {index}" for index in range(len(tensors))], tensors)
-    for stand_ins in (True, False):
+    for stand_ins in ATTEMPTS:
         described = tuple([describe_tensor(tensor, tensors, stand_ins) for tensor in tensors])
         program = program_for(number, version, call, described, stand_ins)
         if program is not None:

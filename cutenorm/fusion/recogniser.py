@@ -5,7 +5,7 @@ Arithmetic becomes steps, each followed by the rounding that eager torch makes.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,13 +16,15 @@ from ..formula.graph import Node, ancestors, literal, number, operand, substitut
 from ..formula.steps import rounded
 from ..ops.checks import LARGEST_FLOAT
 from ..torch_private import DispatchMode, tree_flatten, tree_map_only
-from .aten import Axes, rule_for
+from .aten import Axes, group_norm, instance_norm, rule_for
 from .errors import MOST_NORMS, MOST_OPS, FusionError, Unsupported, check_limit
 from .pieces import Joiner, Piece
-from .views import Intermediate, RowView, Source, ViewStep, row_view, same_elements, take_views
+from .views import ALONG_CHANNELS, Intermediate, RowView, Source, ViewStep, row_view, same_elements, take_views
 
 # The size that stands for a leading axis of any size. It is a prime, so it shows in the sizes that are made from it.
 ANY_SIZE = 1009
+# Which axes get it: all but the last, all but the channels of (N, C, ...), or none.
+StandIns = Literal["leading", "images", ""]
 LITERALS = (0, 1, -1, 2, 0.5)  # other numbers are passed at launch, so that a new value compiles nothing
 # Views that do the same for any size, and those that take a part of one axis, with the place of their `dim` argument.
 VIEWS = {"alias", "unsqueeze", "squeeze", "t", "mT", "transpose", "permute", "movedim", "flatten", "view", "reshape"}
@@ -47,7 +49,7 @@ class Recogniser(DispatchMode):
     """Run it under inference_mode, where composite ops arrive whole, with autocast's casts before them."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], originals: dict[int, Tensor], stand_ins: bool, autocast: Callable[[], Any]
+        self, tensors: Sequence[Tensor], originals: dict[int, Tensor], stand_ins: StandIns, autocast: Callable[[], Any]
     ) -> None:
         """`originals` maps the ids of real tensors that the function may reach to their places in `tensors`."""
         super().__init__()
@@ -59,7 +61,7 @@ class Recogniser(DispatchMode):
         self.leaves: dict[Source, Node] = {}
         self.numbers: dict[Node, float] = {}
         self.masks: dict[tuple[Node, Node], Tensor] = {}  # each dropout's keys, and its input
-        self.joiner = Joiner(self)
+        self.joiner, self.groups = Joiner(self), 0
         self.axis, self.reduced_sizes = -1, set[int]()
         self.ops, self.dtype = 0, "float32"
 
@@ -117,7 +119,12 @@ class Recogniser(DispatchMode):
             moved = {leaf: self.leaf(Source(index, views + traced.views)) for leaf, (index, views) in sources.items()}
             return substituted([node], moved)[0]
         view, width = row_view(traced.base.shape, traced.views), traced.base.shape[-1]
-        if view is None or self.axis != -1 or (view.is_permuted and any(each.step == "dropout" for each in nodes)):
+        if (
+            view is None
+            or self.axis != -1
+            or self.groups
+            or (view.is_permuted and any(each.step == "dropout" for each in nodes))
+        ):
             raise Unsupported(
                 f"on aten.{traced.views[0].op} of a result; views go before the norm or after the last step"
             )
@@ -148,11 +155,31 @@ class Recogniser(DispatchMode):
         if len(listed) != 1 or not tensor.dim():
             raise Unsupported(f"over {len(listed)} axes; a row is one axis")
         axis = listed[0] % tensor.dim() - tensor.dim()
+        if self.groups:
+            raise Unsupported("along a row, after a norm over groups of channels")
         if self.reduced_sizes and axis != self.axis:
             raise Unsupported(f"along axis {axis}, after a reduction along axis {self.axis}")
         self.axis = axis
         self.reduced_sizes.add(tensor.shape[axis])
         return self.exact(tensor)
+
+    def in_groups(self, tensor: Tensor, groups: int) -> Node:
+        self.depends_on(groups)
+        if self.reduced_sizes or self.groups not in (0, groups):
+            raise Unsupported("after a reduction over other elements")
+        self.groups = groups
+        return self.exact(tensor)
+
+    def per_channel(self, vector: Tensor | None) -> Node | None:
+        if vector is None:
+            return None
+        nodes = ancestors([node := self.exact(vector)])
+        used = [
+            (source, leaf) for source, leaf in self.leaves.items() if leaf in nodes and self.tensor_of(source).dim()
+        ]
+        return substituted(
+            [node], {leaf: self.leaf(Source(index, (*views, ALONG_CHANNELS))) for (index, views), leaf in used}
+        )[0]
 
     def mask_keys(self, tensor: Tensor) -> tuple[Node, Node]:
         first, second = (operand(f"key {len(self.masks)}.{index}", "row", "float32") for index in range(2))
@@ -223,6 +250,8 @@ class Recogniser(DispatchMode):
         if in_place and (self.lookup(args[0]).argument is not None or id(args[0]) in self.viewed):
             raise Unsupported("on an argument or a view, since it writes in place")
         results = op(*args, **kwargs)
+        if rule in (group_norm, instance_norm):  # torch's may change the memory format, which would take a slow kernel
+            results = torch.empty_like(args[0], dtype=results.dtype)
         tensors = results if isinstance(results, tuple) else (results,)
         self.dtype = dtype = dtype_name(tensors[0].dtype)
         if dtype not in FLOATS:

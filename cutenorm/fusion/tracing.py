@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..torch_private import fake_tensors
 from .assembly import Assembly, Program
-from .recogniser import Recogniser
+from .recogniser import Recogniser, StandIns
 
 tracers: set[int] = set()  # the threads that are in `trace`
 
@@ -86,7 +86,7 @@ def trace(
     blanks: Sequence[Blank],
     captured: Sequence[Tensor],
     autocast: torch.dtype | None,
-    stand_ins: bool,
+    stand_ins: StandIns,
 ) -> Program:
     """`run` takes a tensor for each blank. The last blanks stand for `captured`, which the function reaches itself."""
     with ExitStack() as stack:

@@ -18,6 +18,10 @@ class ViewStep(NamedTuple):
     part: int | None = None  # where the op gives several views
 
 
+# Marks a vector that lies along the channels, as GroupNorm's weight does. It is dropped before the launch.
+ALONG_CHANNELS = ViewStep("detach", "default", ())
+
+
 class Source(NamedTuple):
     """One of the call's tensors, or one of the kernel's outputs, and the views to take of it."""
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import TypeAlias
@@ -9,7 +10,9 @@ from typing import TypeAlias
 from cutlass import Float32, Uint32, Uint64, cute
 
 from ..dtypes import HALVES, QUANT_BLOCK
+from ..formula.graph import Node
 from ..formula.philox import COLUMNS, LEVELS, philox
+from ..formula.steps import STEPS
 from .convert import pack, unpack
 from .coordinates import Columns
 from .reduce import State, butterfly, larger
@@ -47,7 +50,7 @@ def fma(*inputs: Value) -> Value:
 # The compiler contracts a plain multiply and add into one instruction, which skips a rounding. It leaves this alone.
 rounded_fma = instruction("fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};")
 # Within two steps of fp32, which never moves the quotient of two 16-bit numbers across a tie.
-divide = instruction("div.full.f32 {$w0}, {$r0}, {$r1};")
+quotient = instruction("div.full.f32 {$w0}, {$r0}, {$r1};")
 reciprocal = elementwise(lambda a: cute.math.rcp(a, approx=True))
 rsqrt = elementwise(lambda a: cute.math.rsqrt(a, approx=True))
 sqrt = instruction("sqrt.approx.f32 {$w0}, {$r0};")
@@ -56,6 +59,13 @@ erf = elementwise(cute.math.erf)
 tanh = elementwise(cute.math.tanh)
 maximum = elementwise(lambda a, b: cute.arch.fmax(a, b, nan=True))
 if_positive = elementwise(lambda test, a: select(test > 0.0, a, 0.0))
+
+
+def divide(a: Value, b: Value) -> Value:
+    """A whole vector shares one reciprocal."""
+    return (
+        a * quotient(1.0, b) if isinstance(a, cute.TensorSSA) and not isinstance(b, cute.TensorSSA) else quotient(a, b)
+    )
 
 
 @elementwise
@@ -71,6 +81,24 @@ def rounded(a: Value, dtype: str) -> Value:
         if isinstance(a, cute.TensorSSA)
         else unpack(pack(vector_of([a, a]), dtype), dtype)[0]
     )
+
+
+def fma_form(node: Node) -> tuple[Node | float, ...] | None:
+    form = STEPS[node.step].as_fma if node.inputs else None
+    return form(*node.inputs) if form else None
+
+
+def evaluate(node: Node, value_of: Callable[[Node], Value]) -> Value:
+    """A literal, or a pointwise step."""
+    if node.step == "literal":
+        return Float32(float(node.name))
+    if node.step == "round" and (terms := fma_form(node.inputs[0])):
+        return rounded(
+            rounded_fma(*(value_of(each) if isinstance(each, Node) else each for each in terms)), str(node.dtype)
+        )
+    form = STEPS[node.step].dsl
+    assert form is not None
+    return form(sys.modules[__name__], *map(value_of, node.inputs), *filter(None, [node.dtype]))
 
 
 def dropout(vector: Vector, first_key: Float32, second_key: Float32, threshold: Float32, column: Index) -> Vector:

@@ -45,6 +45,7 @@ def loop_over_tiles(block: ThreadBlock) -> None:
     for first_stage in range_constexpr(max(ahead, 0)):
         block.start_copies(block.rows(split + first_stage * splits), block.columns(), first_stage)
         Fragments(block, block.rows(split + first_stage * splits)).prefetch_tables()
+    block.start_tile(split)
     parameters = Fragments(block, [Row(block.segment)])
     if const_expr(tiling.early_parameters):
         parameters.request(block.parameters)

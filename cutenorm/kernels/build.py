@@ -12,6 +12,7 @@ from .addresses import SharedMemory
 from .backward import cutenorm_backward
 from .finish import cutenorm_finish
 from .forward import cutenorm_forward
+from .groups import cutenorm_groups
 from .pair import cutenorm_pair
 from .transpose import cutenorm_transpose
 
@@ -19,6 +20,7 @@ LEAST_CUDA = {"sm_107": (13, 4), "sm_110": (13, 0)}
 KERNELS = {
     "forward": cutenorm_forward,
     "backward": cutenorm_backward,
+    "groups": cutenorm_groups,
     "pair": cutenorm_pair,
     "finish": cutenorm_finish,
     "transpose": cutenorm_transpose,

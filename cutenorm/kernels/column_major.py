@@ -7,16 +7,17 @@ by a run of rows, and transposes it in registers. In shared memory the tile is m
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from cutlass import Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from ..spec import Operand
-from ..tiling import SECTOR, ceil_div, tile_pitch
-from .addresses import load_element, load_words, memory, prefetch_l2, store_element, store_words
+from ..tiling import SECTOR, ceil_div, next_tile_bytes, tile_pitch
+from .addresses import copy_if, load_element, load_words, memory, prefetch_l2, store_element, store_words, word_atom
 from .convert import element_bits, joined, transpose_words
 from .coordinates import Columns, Row, split_index
+from .copies import ScalarCopy
 from .low_level import loop, when
 from .strided import Context, Pending, StridedCopy
-from .values import Index, Predicate, Words, both, elements, registers, vector_of
+from .values import Index, Predicate, Words, both, elements, registers, select, vector_of
 
 Lines = list[list[Index]]  # the words of each
 RowAt = Callable[[Index], Row]
@@ -26,6 +27,7 @@ class Patch(NamedTuple):
     exists: Predicate
     columns: list[tuple[Predicate, Int64]]  # whether each is inside the row, and its global address
     rows: list[Index]  # addresses in the tile
+    staged: list[Index]  # and of its columns, while they wait for their turn
 
 
 def transposed(lines: Lines, itemsize: int) -> Lines:
@@ -46,6 +48,8 @@ class ColumnMajorCopy(StridedCopy):
         self.width, self.run, self.tile = context.spec.width, operand.run, tile
         self.runs_per_tile = self.tiling.tile_rows // self.run
         self.pitch = tile_pitch(operand, self.width, self.tiling)
+        self.stage_bytes = next_tile_bytes(operand, self.width, self.tiling)
+        self.stage = context.shared.address(self.stage_bytes) if self.stage_bytes else 0
 
     def vector_address(self, row: Row, columns: Columns, k: int) -> Index:
         """The tile has the first row of every run, then the second of each, which spreads them over the banks."""
@@ -74,7 +78,13 @@ class ColumnMajorCopy(StridedCopy):
                 both(exists, index < (self.width % size or size) or vector < vectors - 1) for index in range(size)
             ]
             rows = [inside + (within * self.runs_per_tile + run) * self.pitch for within in range(self.run)]
-            return Patch(exists, [(guard, outside + index * self.step) for index, guard in enumerate(guards)], rows)
+            staged = [
+                self.stage + ((index * vectors + vector) * self.runs_per_tile + run) * (self.run * self.itemsize)
+                for index in range(size)
+            ]
+            return Patch(
+                exists, [(guard, outside + index * self.step) for index, guard in enumerate(guards)], rows, staged
+            )
 
         at_once = min(at_once, ceil_div(vectors, stride))
         with when(row.valid), loop(first_vector, vectors, stride * at_once) as vector:
@@ -92,9 +102,25 @@ class ColumnMajorCopy(StridedCopy):
             column.store(vector_of(loaded, Int32))
         return column
 
+    def start_tile(self, row_at: RowAt) -> None:
+        """A thread copies its own patches, and so needs no barrier to read them."""
+        words = self.run * self.itemsize // 4
+        for (patch,) in self.patches(row_at, 1) if self.stage_bytes else ():
+            for (guard, address), staged in zip(patch.columns, patch.staged, strict=True):
+                copy_if(
+                    guard,
+                    word_atom(words, asynchronous=True),
+                    memory(address, Int32, words),
+                    memory(staged, Int32, words),
+                )
+
+    def load_patch(self, patch: Patch) -> list[cute.Tensor]:
+        pairs = zip(patch.columns, patch.staged, strict=True)
+        return [self.load_column(guard, staged if self.stage_bytes else address) for (guard, address), staged in pairs]
+
     def fill(self, row_at: RowAt) -> None:
         for patches in self.patches(row_at, self.tiling.patches):
-            loaded = [[self.load_column(*column) for column in patch.columns] for patch in patches]
+            loaded = [self.load_patch(patch) for patch in patches]
             for patch, columns in zip(patches, loaded, strict=True):
                 lines = [elements(column.load()) for column in columns]
                 if self.run * self.itemsize >= 4:
@@ -127,3 +153,30 @@ class ColumnMajorCopy(StridedCopy):
         start, stride = self.context.thread.in_block * SECTOR, self.tiling.threads * SECTOR
         with when(dense & inside & (image <= self.tiling.lookahead * size)), loop(start, size, stride) as offset:
             prefetch_l2(arguments[self.operand.name] + Int64(tile) * size + Int64(offset))
+
+
+class TileStatistic(ScalarCopy):
+    """One number for each row of a column-major tile. The next tile's are always on their way."""
+
+    def __init__(self, operand: Operand, context: Context) -> None:
+        super().__init__(operand, context, staged=False)
+        self.rows = context.tiling.tile_rows
+        self.table = context.shared.tensor(Float32, cute.make_layout((self.rows, 2)))
+
+    def slots(self) -> Iterator[Index]:
+        with loop(self.context.thread.in_block, self.rows, self.context.tiling.threads) as slot:
+            yield slot
+
+    def start_tile(self, row_at: RowAt) -> None:
+        for slot in self.slots():
+            row, target = row_at(slot), Int32((self.table.iterator + self.rows + slot).toint())
+            source = memory(row.address(self.operand, self.context.arguments), Int32)
+            copy_if(row.valid, word_atom(1, asynchronous=True), source, memory(target, Int32))
+
+    def fill(self, row_at: RowAt) -> None:
+        for slot in self.slots():
+            with when(row_at(slot).valid):
+                self.table[slot, 0] = self.table[slot, 1]
+
+    def load(self, row: Row, stage: Index) -> Float32:
+        return select(row.valid, self.table[row.slot, 0], 0.0)

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, Numeric, Uint32, cute, range_constexpr
 
 from ..dtypes import ITEMSIZE
-from ..tiling import FINISH_COLUMNS, FINISH_THREADS, WARP, Variant
+from ..tiling import FEW_PARTIALS, FINISH_COLUMNS, FINISH_THREADS, WARP, Variant
 from .addresses import SharedMemory, copy_if, memory, store_element, word_atom
 from .convert import pack
 from .coordinates import split_index
@@ -21,26 +21,34 @@ IN_FLIGHT = 9  # loads a thread issues together: one round trip covers two parti
 
 @cute.kernel
 def cutenorm_finish(variant: Constexpr[Variant], shared: Constexpr[SharedMemory], values: tuple[Numeric, ...]) -> None:
-    """blockIdx.y picks the output, and blockIdx.x one of its rows and 32 of its columns."""
+    """blockIdx.y picks the output, and blockIdx.x one of its rows and some of its columns."""
     arguments, dtypes = named_arguments(variant, values), variant.spec.dtypes
     block, output, _ = cute.arch.block_idx()
     table = shared.tensor(Float32, cute.make_layout((4, LANES, WARPS)))
     follow_previous_kernel(variant.target)
     for index in range_constexpr(len(dtypes)):
         count, width, pitch = arguments[f"count{index}"], arguments[f"width{index}"], arguments[f"pitch{index}"]
-        blocks_per_row = Uint32((width + (FINISH_COLUMNS - 1)) // FINISH_COLUMNS)
-        row, first = Int64(Uint32(block) // blocks_per_row), Int64(Uint32(block) % blocks_per_row) * FINISH_COLUMNS
+        blocks_per_row = Uint32(arguments[f"blocks{index}"])
+        row, in_row = Int64(Uint32(block) // blocks_per_row), Int64(Uint32(block) % blocks_per_row)
         if (output == index) & (row < arguments[f"rows{index}"]):
-            sum_by_warp(arguments[f"partials{index}"] + row * count * pitch * 4, first, count, pitch, table)
-            cute.arch.barrier()
+            partials = arguments[f"partials{index}"] + row * count * pitch * 4
             row_address = arguments[f"gradient{index}"] + row * width * ITEMSIZE[dtypes[index]]
-            store_totals(table, row_address, first, width, dtypes[index])
+            if count <= FEW_PARTIALS:
+                column = (in_row * FINISH_THREADS + Int64(cute.arch.thread_idx()[0])) * 4
+                if column < pitch:
+                    totals = elements(sum_of_partial_rows(partials + column * 4, Int32(0), 1, count, pitch))
+                    for part in range_constexpr(4):
+                        store_total(totals[part], row_address, column + part, width, dtypes[index])
+            else:
+                sum_by_warp(partials, in_row * FINISH_COLUMNS, count, pitch, table)
+                cute.arch.barrier()
+                store_totals(table, row_address, in_row * FINISH_COLUMNS, width, dtypes[index])
 
 
-def sum_of_partial_rows(column_address: Int64, start: Int32, count: Int64, pitch: Int64) -> cute.TensorSSA:
+def sum_of_partial_rows(column_address: Int64, start: Int32, stride: int, count: Int64, pitch: Int64) -> cute.TensorSSA:
     loaded = [registers(4, Int32) for _ in range(IN_FLIGHT)]
     for step, words in enumerate(loaded):
-        index = Int64(start + step * SLICES)
+        index = Int64(start + step * stride)
         copy_if(index < count, word_atom(4), memory(column_address + index * pitch * 4, Int32, 4), words)
     return pairwise([words.load().bitcast(Float32) for words in loaded], operator.add)
 
@@ -52,7 +60,7 @@ def sum_by_warp(partials: Int64, first: Int64, count: Int64, pitch: Int64, table
     column, total = first + Int64(lane * 4), registers(4)
     if column < pitch:
         for start in cutlass.range(own_slice, Int32(count), SLICES * IN_FLIGHT, unroll=1):
-            total.store(total.load() + sum_of_partial_rows(partials + column * 4, start, count, pitch))
+            total.store(total.load() + sum_of_partial_rows(partials + column * 4, start, SLICES, count, pitch))
     sums = elements(total.load())
     for step in range_constexpr(LANES.bit_length() - 1, WARP.bit_length() - 1):
         sums = [value + cute.arch.shuffle_sync_bfly(value, 1 << step) for value in sums]
@@ -64,7 +72,12 @@ def sum_by_warp(partials: Int64, first: Int64, count: Int64, pitch: Int64, table
 @cute.jit
 def store_totals(table: cute.Tensor, row_address: Int64, first: Int64, width: Int64, dtype: str) -> None:
     thread, by_column = cute.arch.thread_idx()[0], cute.group_modes(table, 0, 2)
-    column = first + Int64(thread)
-    if (thread < FINISH_COLUMNS) & (column < width):
+    if thread < FINISH_COLUMNS:
         total = pairwise([by_column[thread, warp] for warp in range(WARPS)], operator.add)
+        store_total(total, row_address, first + Int64(thread), width, dtype)
+
+
+@cute.jit
+def store_total(total: Float32, row_address: Int64, column: Int64, width: Int64, dtype: str) -> None:
+    if column < width:
         store_element(row_address + column * ITEMSIZE[dtype], ITEMSIZE[dtype], pack(vector_of([total] * 2), dtype)[0])

@@ -127,8 +127,6 @@ class Fragments(Invariant):
         return self.values[node, row.index, k]
 
     def compute(self, node: Node, row: Row, k: int) -> Value:
-        if node.step == "literal":
-            return Float32(float(node.name))
         if node.step == "per_column":
             return Float32(1 / self.block.spec.width)
         if node.step == "number":
@@ -144,14 +142,10 @@ class Fragments(Invariant):
             return vector_of(self.moved(node, "float32", row, k), Int32).bitcast(Float32)
         if node.is_wide and (not node.inputs or node.dtype in HALVES):
             return unpack(self.words(node, str(node.dtype), row, k), str(node.dtype))
-        if node.step == "round" and (as_fma := self.fma_form(node.inputs[0])):
-            terms = (self.value(each, row, k) if isinstance(each, Node) else each for each in as_fma)
-            return arithmetic.rounded(arithmetic.rounded_fma(*terms), str(node.dtype))
-        inputs, form = [self.value(each, row, k) for each in node.inputs], STEPS[node.step].dsl
-        assert form is not None
-        if STEPS[node.step].positional:
-            inputs = [self.vector(node.inputs[0], row, k), *inputs[1:], self.columns.start(k)]
-        return form(arithmetic, *inputs, *filter(None, [node.dtype]))
+        if node.inputs and STEPS[node.step].positional and (form := STEPS[node.step].dsl):
+            others = (self.value(each, row, k) for each in node.inputs[1:])
+            return form(arithmetic, self.vector(node.inputs[0], row, k), *others, self.columns.start(k))
+        return arithmetic.evaluate(node, lambda each: self.value(each, row, k))
 
     def moved(self, node: Node, dtype: str, row: Row, k: int) -> Words:
         """A rotation's step, on inputs that are rounded to `dtype`."""
@@ -165,11 +159,6 @@ class Fragments(Invariant):
             )
             self.packed |= {(key, row.index, vector): words for vector, words in vectors.items()}
         return self.packed[key, row.index, k]
-
-    @staticmethod
-    def fma_form(node: Node) -> tuple[Node | float, ...] | None:
-        form = STEPS[node.step].as_fma if node.inputs else None
-        return form(*node.inputs) if form else None
 
     def vector(self, node: Node, row: Row, k: int, masked: bool = False) -> Vector:
         value = self.value(node, row, k)
@@ -194,7 +183,7 @@ class Fragments(Invariant):
             return self.fetch_angles(node, row, k)()
         if node.step in ("rotate", "if_rotated") and Pairing.of(node).keeps_whole(self.block.tiling.vector_size):
             return self.moved(node, dtype, row, k)
-        terms = self.fma_form(node)
+        terms = arithmetic.fma_form(node)
         if not terms or not all(is_exact_in(dtype, term) for term in terms):
             return self.words(node, dtype, row, k)
         numbers = [float(term.name) if isinstance(term, Node) and term.step == "literal" else term for term in terms]

@@ -5,9 +5,9 @@ from functools import partial
 from cutlass import Int32, Int64, Numeric, const_expr, cute
 
 from ..spec import Access, NormSpec, Operand, Role, Target
-from ..tiling import Variant, is_staged, tile_bytes, tile_owners
+from ..tiling import Variant, comes_with_tile, is_staged, tile_bytes, tile_owners
 from .addresses import SharedMemory
-from .column_major import ColumnMajorCopy
+from .column_major import ColumnMajorCopy, TileStatistic
 from .coordinates import Arguments, BlockIndex, Columns, Row, ThreadIndex, unravel
 from .copies import ScalarCopy, StagedCopy, VectorCopy
 from .odd_rows import ShiftedCopy
@@ -56,7 +56,9 @@ class ThreadBlock(Invariant):
         self.scalar_copies: dict[str, ScalarCopy] = {}
         self.staged: dict[str, StagedCopy | ScalarCopy] = {}
         for operand in spec.operands:
-            if operand.access is Access.SCALAR:
+            if comes_with_tile(spec, operand):
+                self.scalar_copies[operand.name] = TileStatistic(operand, self.context)
+            elif operand.access is Access.SCALAR:
                 self.scalar_copies[operand.name] = ScalarCopy(operand, self.context, is_staged(spec, operand, tiling))
             else:
                 self.copies[operand.name] = self.copy_for(operand)
@@ -64,6 +66,8 @@ class ThreadBlock(Invariant):
             if is_staged(spec, operand, tiling) and isinstance(copy, StagedCopy | ScalarCopy):
                 self.staged[operand.name] = copy
         self.column_major = [copy for copy in self.copies.values() if isinstance(copy, ColumnMajorCopy)]
+        statistics = [copy for copy in self.scalar_copies.values() if isinstance(copy, TileStatistic)]
+        self.tile_inputs = [*statistics, *(copy for copy in self.column_major if not copy.operand.written)]
         self.shares_tables = spec.table_run > 1 and spec.table_run % tiling.rows_per_thread == 0
 
     def copy_for(self, operand: Operand) -> StridedCopy:
@@ -106,11 +110,20 @@ class ThreadBlock(Invariant):
         cute.arch.cp_async_wait_group(still_in_flight)
         cute.arch.sync_warp()
 
+    def start_tile(self, tile: Index) -> None:
+        """In a backward, starts the copies of a later column-major tile."""
+        if self.tile_inputs and self.spec.kernel == "backward":
+            for copy in self.tile_inputs:
+                copy.start_tile(partial(self.row, tile))
+            cute.arch.cp_async_commit_group()
+
     def begin_tile(self, tile: Index) -> None:
         """Column-major inputs are transposed into shared memory first. DRAM then fetches a later tile meanwhile."""
-        for copy in self.column_major:
-            if not copy.operand.written:
-                copy.fill(partial(self.row, tile))
+        if self.tile_inputs and self.spec.kernel == "backward":
+            cute.arch.cp_async_wait_group(0)
+        for copy in self.tile_inputs:
+            copy.fill(partial(self.row, tile))
+        self.start_tile(self.index_type(tile) + self.index_type(self.index.height))
         if self.column_major:
             cute.arch.barrier()
         if self.tiling.lookahead:

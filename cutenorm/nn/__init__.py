@@ -1,6 +1,6 @@
 """Drop-ins for torch.nn's norms."""
 
 from . import functional
-from .modules import LayerNorm, RMSNorm
+from .modules import GroupNorm, LayerNorm, RMSNorm
 
-__all__ = ["LayerNorm", "RMSNorm", "functional"]
+__all__ = ["GroupNorm", "LayerNorm", "RMSNorm", "functional"]

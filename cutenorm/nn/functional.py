@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..channel_groups import GroupOptions, describe_groups
 from ..named_functions import norm_over
+from ..ops.calls import call
+from ..ops.checks import whole_number
 from ..options import Options, renamed
 from ..torch_private import autocast_knows, constant_under_dynamo
 
-__all__ = ["layer_norm", "rms_norm"]
+__all__ = ["group_norm", "layer_norm", "rms_norm"]
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 NAMES = renamed(x="input")
@@ -21,11 +24,14 @@ def autocast_widens(name: str, device: str) -> bool:
     return autocast_knows(f"aten::{name}", device)
 
 
-def options_for(name: str, input: Tensor, eps: float) -> Options:
+def autocast_dtype(name: str, input: Tensor) -> torch.dtype | None:
     device = "cuda" if isinstance(input, Tensor) and input.is_cuda else "cpu"
     widened = torch.is_autocast_enabled(device) and autocast_widens(name, device)
-    out_dtype = torch.float32 if widened and getattr(input, "dtype", None) != torch.float64 else None
-    return Options(name == "layer_norm", eps, out_dtype=out_dtype, least_eps=-math.inf, names=NAMES)
+    return torch.float32 if widened and getattr(input, "dtype", None) != torch.float64 else None
+
+
+def options_for(name: str, input: Tensor, eps: float) -> Options:
+    return Options(name == "layer_norm", eps, out_dtype=autocast_dtype(name, input), least_eps=-math.inf, names=NAMES)
 
 
 def rms_norm(
@@ -50,3 +56,12 @@ def layer_norm(
 ) -> Tensor:
     """y = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
     return norm_over(normalized_shape, input, weight, bias, options_for("layer_norm", input, eps))[0]
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """LayerNorm over each group of channels. y keeps a channels-last layout, which torch's on a GPU does not."""
+    groups, out_dtype = whole_number("num_groups", num_groups), autocast_dtype("group_norm", input)
+    options = GroupOptions(groups, eps, out_dtype=out_dtype, least_eps=-math.inf, name="input")
+    return call(describe_groups, options, (input, weight, bias, None))[0]

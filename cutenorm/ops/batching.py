@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formula.definition import Output
+from ..formula.definition import Formula, Output
 from ..formula.text import from_text, to_text
 from ..torch_private import add_batch_axis, remove_batch_axis
+from .grouped import grouped_allocation, grouped_shape
 from .library import library, ops
 
 MOST_LEVELS = 64  # of the older vmap
@@ -21,10 +22,44 @@ def batched_output(output: Output, rank: int) -> Output:
     return replace(output, order=output.order and (0, *(axis + 1 for axis in output.order)))
 
 
+def as_more_samples(
+    size: int,
+    axes: Sequence[int | None],
+    operands: Sequence[Tensor],
+    dependent_launch: int,
+    formula: Formula,
+    numbers: Any,
+) -> tuple[list[Tensor], list[int | None]]:
+    """For groups of channels, which have one leading axis. Each sample gets its own parameters, and their sums."""
+    moved = [
+        each.expand(size, *each.shape) if axis is None else each.movedim(axis, 0)
+        for each, axis in zip(operands, axes, strict=True)
+    ]
+    full = grouped_shape(formula, [each.shape[1:] for each in moved])
+    merged = [
+        (tensor.reshape(size, -1, full[1]).expand(-1, full[0], -1) if each.step == "column" else tensor).flatten(0, 1)
+        for each, tensor in zip(formula.operands, moved, strict=True)
+    ]
+    outputs = [
+        each if each.spans is None else replace(each, spans=(True, True), dtype=formula.working_dtype)
+        for each in formula.outputs
+    ]
+    text, results = to_text(replace(formula, outputs=tuple(outputs))), []
+    for output, result in zip(formula.outputs, ops._evaluate(merged, dependent_launch, text, numbers), strict=True):
+        shape, dtype, *_ = grouped_allocation(output, formula, full)
+        result = result.view(size, full[0], *result.shape[1:])
+        if output.spans is not None:
+            result = (result if output.spans[0] and len(shape) > 1 else result.sum(1)).view(size, *shape).to(dtype)
+        results.append(result)
+    return results, [0] * len(results)
+
+
 def evaluate_batch(
     size: int, axes: Sequence[int | None], operands: Sequence[Tensor], dependent_launch: int, text: str, numbers: Any
 ) -> tuple[list[Tensor], list[int | None]]:
     formula, moved = from_text(text), []
+    if formula.groups:
+        return as_more_samples(size, axes, operands, dependent_launch, formula, numbers)
     rank = max(tensor.dim() - (axis is not None) for tensor, axis in zip(operands, axes, strict=True))
     for each, tensor, axis in zip(formula.operands, operands, axes, strict=True):
         if axis is not None or each.step == "element":

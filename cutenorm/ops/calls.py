@@ -63,7 +63,7 @@ class Route:
 
     def take(self, sizes: Any, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.training:
-            return apply_direct((self, sizes), *tensors)
+            return apply_direct((self, sizes), *tensors)[: self.training.returned]
         outputs = self.run(sizes, tensors) or execute(self.operation, tensors)
         if self.writes:
             torch.autograd.graph.increment_version(outputs)
@@ -197,7 +197,7 @@ class DispatchedNorm(Function):
 def differentiate(operation: Evaluation, operands: Sequence[Tensor]) -> list[Tensor]:
     """Under torch.func a tensor does not show whether an outer transform will want its gradient."""
     training = training_of(operation, operands, every_operand=transforms_active())
-    return list(DispatchedNorm.apply(training, *operands)[: training.outputs])
+    return list(DispatchedNorm.apply(training, *operands)[: training.returned])
 
 
 def refuse_gradients(operation: Evaluation, tensors: Sequence[Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -48,6 +48,12 @@ def check_number(name: str, value: object, least: float = -math.inf) -> None:
     if not (least <= value and -LARGEST_FLOAT <= value <= LARGEST_FLOAT):  # type: ignore[operator]
         bound = f" and at least {least:g}" if least > -math.inf else ""
         raise ValueError(f"{name} must be finite in fp32{bound}, not {value}")
+
+
+def whole_number(name: str, value: Any) -> int:
+    if not isinstance(value, int | Integral | torch.SymInt) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    return int(concrete(value))
 
 
 def check_tensors(names: Sequence[str], values: Sequence[object]) -> None:

@@ -17,7 +17,9 @@ from ..formula.pairing import WIDEST_ROTATED, Pairing
 from ..formula.steps import STEPS
 from ..formula.text import from_text
 from ..runtime.axes import Strided
+from ..runtime.detour import with_detours
 from ..runtime.device import Device
+from ..runtime.group_launches import group_schedule
 from ..runtime.launches import Schedule, forward_schedule
 from ..runtime.operation import Allocation, Operation, Shape
 from ..runtime.pairs import Job, pair_schedule
@@ -25,6 +27,7 @@ from ..runtime.persistent_grid import backward_schedule, finished
 from ..spec import MAX_WIDTH
 from . import cpu
 from .checks import ShapeError, broadcasts, check_broadcasts, check_choice, check_shape, float_dtypes, same_shape
+from .grouped import evaluate_groups, grouped_allocation, grouped_shape
 
 WHERE_IT_PAYS = -1
 
@@ -39,6 +42,8 @@ class Request(NamedTuple):
 
 def element_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
     """Checks that the operands line up, and gives the shape that they broadcast to."""
+    if formula.groups:
+        return grouped_shape(formula, shapes)
     named = list(zip(formula.operands, shapes, strict=False))
     first, full = next(((each.name, shape) for each, shape in named if each.step == "element"), ("the result", None))
     if full is None:
@@ -75,6 +80,8 @@ def check_rotations(formula: Formula, shapes: Mapping[Node, Shape], name: str, f
 
 
 def allocation_for(output: Output, formula: Formula, full: Shape) -> Allocation:
+    if formula.groups:
+        return grouped_allocation(output, formula, full)
     *leading, width = full
     dtype, shape = getattr(torch, output.dtype), (*leading, width if output.extent == "element" else 1)
     if len(output.spans or ()) > len(full) or len(output.order or full) != len(full):
@@ -102,7 +109,11 @@ class Evaluation(Operation):
             raise ValueError(f"numbers has {len(request.numbers)} values, and the formula {len(self.formula.numbers)}")
 
     def may_overwrite(self, index: int) -> bool:
-        return index < len(self.formula.operands) and self.formula.operands[index].step == "element"
+        return (
+            not self.formula.groups
+            and index < len(self.formula.operands)
+            and self.formula.operands[index].step == "element"
+        )
 
     def check_dtypes(self, tensors: Sequence[Tensor]) -> None:
         ports: list[Node | Output] = [*self.formula.operands, *self.formula.outputs]
@@ -136,7 +147,9 @@ class Evaluation(Operation):
     def compute_in_torch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         for part, full in zip(self.formula.parts, self.part_shapes([each.shape for each in inputs]), strict=True):
             read, written = [inputs[index] for index in part.operands], [outputs[index] for index in part.outputs]
-            cpu.evaluate(part.formula, read, self.request.numbers, full, written)
+            (evaluate_groups if part.formula.groups else cpu.evaluate)(
+                part.formula, read, self.request.numbers, full, written
+            )
 
     def job(self, part: Part, tensors: Sequence[Strided]) -> Job:
         formula, numbers = part.formula.anonymous, [*part.operands, *(len(self.input_names) + i for i in part.outputs)]
@@ -144,8 +157,10 @@ class Evaluation(Operation):
         values = {each.name: value for each, value in zip(formula.numbers, self.request.numbers, strict=True)}
         values["signals_early"] = int(self.request.dependent_launch != 0)
         full = element_shape(formula, [tensor.shape for tensor in own])
-        planner = backward_schedule if formula.is_gradient else forward_schedule
-        return Job(partial(planner, formula, own, full, values), numbers, math.prod(full))
+        planner = partial(with_detours, backward_schedule if formula.is_gradient else forward_schedule)
+        return Job(
+            partial(group_schedule if formula.groups else planner, formula, own, full, values), numbers, math.prod(full)
+        )
 
     def schedule(self, tensors: Sequence[Strided], device: Device) -> Schedule:
         jobs, dependent = [self.job(part, tensors) for part in self.formula.parts], self.request.dependent_launch

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor.experimental import register_sharding
 
 from ..formula.analysis import looked_up
-from ..formula.definition import Output
+from ..formula.definition import Formula, Output
 from ..formula.text import from_text
 from .library import REQUEST, library, ops
 
@@ -49,11 +49,25 @@ def output_placement(output: Output, axis: int, rank: int) -> Placement:
     return Shard(own_axis) if own_axis >= 0 and output.spans[own_axis] else Partial()
 
 
+def by_samples(formula: Formula, operands: list[Any]) -> Strategy:
+    """For groups of channels, whose operands line up at their first axis."""
+    outputs = [
+        Shard(0) if each.spans is None or (len(each.spans) > 1 and each.spans[0]) else Partial()
+        for each in formula.outputs
+    ]
+    return padded(outputs), [
+        Replicate() if each.step == "column" and (operand.ndim == 1 or operand.shape[0] == 1) else Shard(0)
+        for each, operand in zip(formula.operands, operands, strict=True)
+    ]
+
+
 @register_sharding(ops._evaluate_shards.default)
 def formula_strategies(operands: list[Any], dependent_launch: int, text: str, numbers: Any) -> list[Strategy]:
     formula = from_text(text)
     outputs, rank = formula.outputs, max(operand.ndim for operand in operands)
     strategies: list[Strategy] = [(padded([Replicate()] * len(outputs)), [Replicate()] * len(operands))]
+    if formula.groups:
+        return [*strategies, by_samples(formula, operands)]
     for axis in range(rank - 1):
         placements = [
             Replicate() if each in looked_up(formula) and axis == rank - 2 else operand_placement(operand, axis, rank)

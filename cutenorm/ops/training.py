@@ -38,7 +38,8 @@ class Training:
         self.derivation, self.request = derive(operation.formula, wanted), operation.request
         self.forward = self.operation_for(self.derivation.forward, self.request.dependent_launch)
         self.pick_saved = picker(self.derivation.saved)
-        self.outputs = len(operation.formula.outputs)  # the others are statistics
+        # Autograd sees the caller's outputs and any rows that are saved for it. The others are statistics.
+        self.returned, self.outputs = len(operation.formula.outputs), len(self.derivation.formula.outputs)
         self.constants = [index for index, flag in enumerate(self.derivation.differentiable) if not flag]
         self.passes: dict[Hashable, GradientCall] = {}
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..slabs import GroupSpec
 from ..spec import NormSpec
 from ..tiling import PairSpec, Variant
 from .driver import driver_version
@@ -42,6 +43,8 @@ def purpose(variant: Variant) -> str:
     spec, text = variant.spec, f"a {variant.spec.kernel} kernel for {variant.target.arch}"
     if isinstance(spec, PairSpec):
         return " joined with ".join(map(purpose, spec.parts))
+    if isinstance(spec, GroupSpec):
+        return f"a GroupNorm kernel for {variant.target.arch}, for {spec.channels} channels in {spec.groups} groups"
     if not isinstance(spec, NormSpec):
         return text
     reads, writes = (

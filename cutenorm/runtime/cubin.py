@@ -20,7 +20,7 @@ def digest_of(*patterns: str) -> str:
 @cache
 def source_hash() -> str:
     """Identifies all that a kernel is made from."""
-    return digest_of("dtypes.py", "spec.py", "tiling.py", "formula/*.py", "kernels/**/*.py", "tuning/*.py")
+    return digest_of("dtypes.py", "spec.py", "slabs.py", "tiling.py", "formula/*.py", "kernels/**/*.py", "tuning/*.py")
 
 
 @cache

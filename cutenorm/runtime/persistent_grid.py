@@ -7,13 +7,13 @@ from functools import reduce
 
 from ..formula.definition import Formula
 from ..spec import Access, FinishSpec, Role
-from ..tiling import FINISH_COLUMNS, SCALAR_PITCH, Variant, ceil_div, padded_width
+from ..tiling import SCALAR_PITCH, Variant, ceil_div, finish_blocks, padded_width
 from ..tuning.occupancy import limiting_shared_memory
 from ..tuning.pace import least_nanoseconds
 from .axes import MergedAxes, Strided, View
 from .device import Device
 from .launches import Launch, Schedule, Sum, norm_variant, views_of
-from .symbolic import larger, smaller
+from .symbolic import larger, smaller, unguarded
 
 MANY_STREAMS = 5
 
@@ -93,7 +93,8 @@ def finished(schedule: Schedule, device: Device) -> Schedule:
         for index, each in enumerate(sums)
         for name in ("rows", "count", "width", "pitch")
     }
-    blocks = reduce(larger, (each.rows * ceil_div(each.width, FINISH_COLUMNS) for each in sums))
+    values |= {f"blocks{index}": unguarded(finish_blocks)(each.width, each.count) for index, each in enumerate(sums)}
+    blocks = reduce(larger, (each.rows * values[f"blocks{index}"] for index, each in enumerate(sums)))
     variant = device.pick([Variant(FinishSpec(tuple(each.dtype for each in sums)), device.target)])
     launch = Launch(variant, (blocks, len(sums)), [at for each in sums for at in (each.workspace, each.output)], values)
     return replace(schedule, launches=[*schedule.launches, launch], sums=())

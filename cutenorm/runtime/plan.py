@@ -51,7 +51,8 @@ def launcher_for(launch: Launch, dependent: bool | None, device: int) -> Launche
     kernel, parameters = card(device).kernels[launch.variant], launch.variant.spec.parameters()
 
     def launcher(early: bool) -> Launcher:
-        return Launcher(kernel, kernel.configuration(early, launch.shared_memory), parameters, len(launch.tensors))
+        configuration = kernel.configuration(early, int(launch.shared_memory))
+        return Launcher(kernel, configuration, parameters, len(launch.tensors))
 
     if dependent is False or not launch.variant.target.dependent_launch:
         return launcher(False)

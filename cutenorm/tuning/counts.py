@@ -37,6 +37,11 @@ def updates_a_stream(spec: NormSpec) -> bool:
     return streams(spec) > 1 and streams(spec, written=True) > 1
 
 
+def is_long(spec: NormSpec) -> bool:
+    """Whether it has steps of many instructions beside its arithmetic: random bits, or a rotation."""
+    return any(each.step in ("dropout", "rotate") for each in spec.formula.nodes)
+
+
 def is_crowded(spec: NormSpec) -> bool:
     """Whether a backward keeps more than LayerNorm's four values for each column: two terms and two sums over rows."""
     return spec.costly_steps > 0 or accumulators(spec) > 2 or len(spec.exchanges) > 1

@@ -43,7 +43,7 @@ def for_few_rows(spec: NormSpec, tiling: Tiling) -> Tiling:
     early = parameter_registers(spec, tiling) + 12 * tiling.vectors + 24 <= REGISTERS // max(
         tiling.threads_per_row, 256
     )
-    block_rows = whole_warps(tiling, 1)
+    block_rows = whole_warps(tiling, 128 // tiling.threads_per_row if pairings(spec.formula) else 1)  # 0.80 -> 0.66
     return replace(
         tiling, block_rows=block_rows, early_parameters=early, blocks_per_sm=1, prefetched_tiles=FEW_ELEMENTS
     )

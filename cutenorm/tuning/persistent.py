@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..formula.analysis import pairings
 from ..spec import NormSpec, Target
 from ..tiling import WARP, Tiling, ceil_div, vector_size_of
-from .counts import column_sums, is_crowded, row_bytes
+from .counts import column_sums, is_crowded, is_long, row_bytes, streams
 from .row_split import best_split, cluster_split, rotated_split, row_split, whole_warps
 
 KIB = 1024
@@ -38,6 +38,8 @@ def odd_width_split(spec: NormSpec, target: Target, size: int) -> Tiling | None:
 
 def backward_split(spec: NormSpec, target: Target) -> Tiling:
     width, size = spec.width, vector_size_of(spec.row_dtype)
+    if spec.table_run > 1 and width <= WARP * size:
+        return replace(row_split(width, size, 1), rows_per_thread=spec.table_run)
     if pairings(spec.formula):
         return rotated_split(spec) or best_split(spec, range(1, 4), idle_cost=1.0)
     if width % size and width > 64 * size and (odd := odd_width_split(spec, target, size)):
@@ -55,12 +57,21 @@ def backward_split(spec: NormSpec, target: Target) -> Tiling:
 
 def backward_tilings(spec: NormSpec, target: Target) -> Iterator[Tiling]:
     tiling = backward_split(spec, target)
-    if tiling.column_tiles == 1:
+    if spec.table_run > 1 and tiling.vectors == 1:
+        # Rows that share their tables are one step's work. Q and K took 1.15 so, and up to 1.67 a row at a time.
+        block_rows = whole_warps(tiling, (512 if streams(spec) < 3 else 256) // tiling.threads_per_row)
+        tiling = replace(tiling, block_rows=block_rows, blocks_per_sm=1, early_parameters=True, prefetched_tiles=1)
+        yield from (replace(tiling, stages=stages) for stages in range(6 - min(4, tiling.rows_per_thread), 1, -1))
+    elif tiling.column_tiles == 1:
         bytes_per_row = row_bytes(spec) * tiling.rows_per_thread // tiling.cluster
         # Larger tiles only lengthen the first and last steps: 32 KB took 1.015 at width 3840, and 16 KB 0.997.
         most_bytes = 32 * KIB if tiling.threads_per_row < WARP and not is_heavy(spec) else 26 * KIB
         most_bytes = 56 * KIB if spec.width % tiling.vector_size else most_bytes
-        most_rows = min(most_bytes // bytes_per_row, most_threads(spec, tiling.vectors) // tiling.threads_per_row)
+        # Eight warps hide a long formula's instructions: a gated adaLN took 1.17 with six, and 1.12 with twelve.
+        least_rows = ceil_div(256, tiling.threads_per_row) * (is_crowded(spec) or is_long(spec))
+        most_rows = min(
+            max(most_bytes // bytes_per_row, least_rows), most_threads(spec, tiling.vectors) // tiling.threads_per_row
+        )
         block_rows = whole_warps(tiling, most_rows if tiling.cluster == 1 else 1)
         early = tiling.vectors < 4 or tiling.threads_per_row <= 256
         tiling = replace(tiling, block_rows=block_rows, blocks_per_sm=1, early_parameters=early, prefetched_tiles=1)

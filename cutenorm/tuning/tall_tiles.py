@@ -3,12 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..spec import NormSpec
+from ..spec import NormSpec, Target
 from ..tiling import WARP, Tiling, power_of_two
 from .counts import row_bytes, streams
 
 TILE_BYTES = 48 * 1024  # twice that took 1.26 at width 768, against 1.15
 LOOKAHEAD_BYTES = {"forward": 8 * 2**20, "backward": 9 * 2**19}  # the backward at width 96: 1.66 -> 1.41
+FEWEST_TILE_ROWS = 16  # a sector of 16-bit values
+
+
+def is_too_wide(width: int, element_bytes: int, target: Target) -> bool:
+    """For a tile of column-major rows that is worth having."""
+    return FEWEST_TILE_ROWS * width * element_bytes > 0.6 * target.shared_memory
 
 
 def column_major_tilings(spec: NormSpec, plain: Tiling) -> Iterator[Tiling]:
@@ -28,4 +34,6 @@ def column_major_tilings(spec: NormSpec, plain: Tiling) -> Iterator[Tiling]:
     for rows in (64, 32, 16, 8) if 64 * row_bytes(spec) <= TILE_BYTES else (32, 16, 8):
         tiled = replace(tiling, passes=max(1, rows // (block_rows * tiling.rows_per_thread)))
         ahead = 0 if spec.segment_axes else LOOKAHEAD_BYTES[spec.kernel] // (row_bytes(spec) * tiled.tile_rows)
+        if not forward:
+            yield replace(tiled, next_tile=True)
         yield replace(tiled, prefetched_tiles=ahead * forward, lookahead=ahead)

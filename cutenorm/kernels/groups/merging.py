@@ -1,0 +1,182 @@
+"""Merges the threads' states into their groups', and their sums into their channels', always in the same order."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+
+from cutlass import Float32, Int32, Int64, cute
+
+from ...formula.steps import STEPS
+from ...slabs import state_pitch, state_size
+from ...tiling import WARP, ceil_div, power_of_two
+from ..addresses import SharedMemory, memory
+from ..coordinates import split_index, widened
+from ..low_level import loop, when
+from ..reduce import Merge, State, add, butterfly, merge_moments
+from ..values import Index, Invariant, elements, pairwise, registers, select, vector_of
+from .place import Place
+
+IN_FLIGHT = 4  # entries of a list that a thread reads at once
+
+
+def merge_any_moments(first: State, second: State) -> State:
+    """Exact on a constant group even where `first` is empty."""
+    count, mean, m2 = merge_moments(first, second)
+    return [count, select(first[0] > 0.0, mean, second[1]), m2]
+
+
+class GroupMerger(Invariant):
+    def __init__(self, place: Place, shared: SharedMemory) -> None:
+        self.place, self.spec, self.tiling = place, place.spec, place.tiling
+        self.table = shared.tensor(Float32, cute.make_layout(self.spec.table_floats)).iterator
+        shapes = [(self.spec.slab_groups, state_size(each)) for each in self.spec.exchanges]
+        self.totals = [shared.tensor(Float32, cute.make_layout(shape)) for shape in shapes]
+        self.inboxes = [shared.tensor(Float32, cute.make_layout((*shape, self.tiling.cluster))) for shape in shapes]
+        self.barriers = shared.tensor(Int64, cute.make_layout(len(shapes))).iterator
+        self.has_peers = self.tiling.cluster > 1 and self.spec.passes[0] < len(shapes)
+        if self.has_peers:
+            with when(place.thread == 0):
+                for index in range(len(shapes)):
+                    cute.arch.mbarrier_init(self.barriers + index, 1)
+            cute.arch.mbarrier_init_fence()
+            cute.arch.cluster_arrive_relaxed()  # the wait for the others comes after the first pass
+
+    def merge_of(self, number: int) -> Merge:
+        return merge_any_moments if STEPS[self.spec.exchanges[number][0].step].merge == "moments" else add
+
+    def merged_lists(
+        self, lists: int, length: Index, size: int, read: Callable[[Index, Index], State], merge: Merge
+    ) -> Iterator[tuple[Index, State]]:
+        """A few lanes take each list. The caller's loop body runs in one of them, with the list and its merged state."""
+        threads = self.tiling.threads
+        lanes = min(
+            WARP,
+            power_of_two(threads // lists + 1) // 2 or 1,
+            power_of_two(length) if isinstance(length, int) else WARP,
+        )
+        at_once = min(IN_FLIGHT, ceil_div(length, lanes)) if isinstance(length, int) else IN_FLIGHT
+        team, lane = split_index(self.place.thread, lanes)
+        with loop(0, lists, threads // lanes) as first:
+            own, total = first + team, registers(size)
+            with when(own < lists), loop(lane, Int32(length), lanes * at_once) as start:
+                entries = [registers(size) for _ in range(at_once)]
+                for index, entry in enumerate(entries):
+                    with when(not index or start + index * lanes < Int32(length)):
+                        entry.store(vector_of(read(own, start + index * lanes)))
+                total.store(
+                    vector_of(
+                        merge(elements(total.load()), pairwise([elements(each.load()) for each in entries], merge))
+                    )
+                )
+            state = butterfly(elements(total.load()), merge, lanes)
+            with when((own < lists) & (lane == 0)):
+                yield own, state
+
+    def over_block(self, states: list[State], lists: int, merge: Merge) -> Iterator[tuple[Index, State]]:
+        """Each thread has states for some neighbouring columns of a table, and each list is a run of its columns."""
+        place, tiling, size = self.place, self.tiling, len(states[0])
+        columns, lanes = tiling.channel_slots * len(states), tiling.pixel_lanes
+        strides = (1, columns) if tiling.threads_along == "channels" else (lanes, 1)
+        table = cute.make_tensor(
+            self.table, cute.make_layout((columns, lanes, size), stride=(*strides, columns * lanes))
+        )
+        width = tiling.channels_per_thread // len(states)  # the channels of a column
+        cute.arch.barrier()  # the last table has been read
+        with when(place.works):
+            for index, state in enumerate(states):
+                for part, value in enumerate(state):
+                    table[place.slot * len(states) + index, place.lane, part] = select(
+                        place.holds(index * width), value, 0.0
+                    )
+        cute.arch.barrier()
+        run = tiling.channels // width // lists
+
+        def read(own: Index, entry: Index) -> State:
+            lane, column = (
+                split_index(entry, run) if tiling.threads_along == "channels" else split_index(entry, lanes)[::-1]
+            )
+            return [table[own * run + column, lane, part] for part in range(size)]
+
+        return self.merged_lists(lists, run * lanes, size, read, merge)
+
+    def merge(self, number: int, by_element: list[State]) -> None:
+        """Leaves the cluster's states in `totals`, or in the workspace."""
+        merge, groups, size = self.merge_of(number), self.spec.slab_groups, len(by_element[0])
+        run = self.spec.unit if self.tiling.vectors_along == "channels" else len(by_element)
+        states = [pairwise(by_element[first : first + run], merge) for first in range(0, len(by_element), run)]
+        merged = self.over_block(states, groups, merge)
+        if self.has_peers:
+            inbox = self.exchange(number, merged)
+            merged = self.merged_lists(
+                groups,
+                self.tiling.cluster,
+                size,
+                lambda group, rank: [inbox[group, part, rank] for part in range(size)],
+                merge,
+            )
+        for group, state in merged:
+            if self.spec.is_on_chip:
+                self.keep(number, group, state)
+                continue
+            with when(self.place.rank == 0):
+                cell = self.in_workspace(number, group, self.place.cluster * self.spec.parts + self.place.part)
+                cell.store(vector_of(state + [0.0] * (cute.size(cell) - size)))
+
+    def exchange(self, number: int, merged: Iterator[tuple[Index, State]]) -> cute.Tensor:
+        """Each block sends its states to all of the cluster. A block's barrier counts the bytes that have arrived."""
+        inbox, barrier = self.inboxes[number], self.barriers + number
+        if number == self.spec.passes[0]:
+            cute.arch.cluster_wait()
+        with when(self.place.thread == 0):
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * cute.size(inbox))
+        for group, state in merged:
+            for part, value in enumerate(state):
+                cell = cute.recast_ptr(inbox.iterator + inbox.layout((group, part, self.place.rank)), dtype=Int32)
+                for peer in range(self.tiling.cluster):
+                    cute.arch.store_async_dsmem(cell, Float32.bitcast(value, Int32), barrier, Int32(peer))
+        cute.arch.mbarrier_wait(barrier, 0)
+        return inbox
+
+    def keep(self, number: int, group: Index, state: State) -> None:
+        for part, value in enumerate(state):
+            self.totals[number][group, part] = value
+
+    def totals_of(self, number: int) -> list[State]:
+        """For each of this thread's channels, the state of its whole group."""
+        cute.arch.barrier()
+        totals, size = self.totals[number], state_size(self.spec.exchanges[number])
+        groups = map(self.place.group, range(0, self.tiling.channels_per_thread, self.spec.unit))
+        return [state for group in groups for state in [[totals[group, part] for part in range(size)]] * self.spec.unit]
+
+    def in_workspace(self, number: int, group: Index, entry: Index) -> cute.Tensor:
+        """It is (sample, group, entry, state)."""
+        place, pitch = self.place, state_pitch(self.spec.exchanges[number])
+        own_list = widened(place.sample) * self.spec.groups + widened(place.first_group + group)
+        offset = (own_list * place.arguments["list_length"] + widened(entry)) * (4 * pitch)
+        return memory(place.arguments[f"states{number}"] + offset, Float32, pitch)
+
+    def from_workspace(self, number: int) -> list[State]:
+        """The totals of an earlier launch."""
+        size, length = state_size(self.spec.exchanges[number]), self.place.arguments["list_length"]
+
+        def read(group: Index, entry: Index) -> State:
+            return elements(self.in_workspace(number, group, entry).load())[:size]
+
+        for group, state in self.merged_lists(self.spec.slab_groups, length, size, read, self.merge_of(number)):
+            self.keep(number, group, state)
+        return self.totals_of(number)
+
+    def write_sums(self, sums: Mapping[str, cute.Tensor]) -> None:
+        """The workspace of each is (sample, split, channel), for the finishing kernel."""
+        place, channels = self.place, self.spec.channels
+        pitch = ceil_div(channels, 4) * 4
+        row = (widened(place.sample) * place.arguments["splits"] + widened(place.split)) * pitch
+        for name, total in sums.items():
+            values = elements(total.load())
+            values = values if self.tiling.vectors_along == "channels" else [pairwise(values, operator.add)]
+            for channel, (value,) in self.over_block([[each] for each in values], self.tiling.channels, add):
+                cell = place.arguments[name] + (row + widened(place.first_channel + channel)) * 4
+                with when(isinstance(place.channels, int) or channel < place.channels):
+                    memory(cell, Float32).fill(value)
+                    for padding in range(1, pitch - channels + 1):  # which that kernel reads too
+                        with when(place.first_channel + channel == channels - 1):
+                            memory(cell + 4 * padding, Float32).fill(0.0)

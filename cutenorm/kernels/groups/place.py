@@ -1,0 +1,67 @@
+"""Which sample, channels and pixels a thread works on."""
+
+from cutlass import Int32, Int64, Uint32, cute
+
+from ...slabs import GroupSpec
+from ..coordinates import Arguments, split_index
+from ..values import Index, Invariant, Predicate, both, select
+
+
+class Place(Invariant):
+    def __init__(self, spec: GroupSpec, arguments: Arguments) -> None:
+        self.spec, self.tiling, self.arguments = spec, spec.tiling, arguments
+        tiling, self.index_type = spec.tiling, Int64 if spec.long_indices else Int32
+        # Every other launch goes backwards, and so starts with what the one before it left in the L2 cache.
+        self.goes_back = not spec.is_on_chip and spec.passes[0] % 2 == 1
+        cluster, self.rank = split_index(cute.arch.block_idx()[0], tiling.cluster)
+        cluster = split_index(cute.arch.grid_dim()[0], tiling.cluster)[0] - 1 - cluster if self.goes_back else cluster
+        self.sample, slab = split_index(cluster, spec.slabs)
+        self.clusters, self.cluster = Uint32(1), Int32(0)  # that share the slab, and this one among them
+        if not spec.is_on_chip:
+            self.clusters = Uint32(arguments["splits"]) // tiling.cluster
+            self.sample, self.cluster = (
+                Int32(Uint32(self.sample) // self.clusters),
+                Int32(Uint32(self.sample) % self.clusters),
+            )
+        self.split, self.turns = self.cluster * tiling.cluster + self.rank, Int32(arguments["turns"])
+
+        first, self.part = split_index(slab, spec.parts)
+        self.first_group = first * spec.slab_groups
+        self.first_channel = self.first_group * spec.group_size + self.part * tiling.channels
+        self.channels: Index = tiling.channels  # of this slab
+        if spec.group_size % tiling.channels and spec.parts > 1:
+            self.channels = cute.math.min(Int32(tiling.channels), spec.group_size - self.part * tiling.channels)
+
+        self.thread = cute.arch.thread_idx()[0]
+        if tiling.threads_along == "channels":
+            self.lane, self.slot = split_index(self.thread, tiling.channel_slots)
+        else:
+            self.slot, self.lane = split_index(self.thread, tiling.pixel_lanes)
+        working = tiling.channel_slots * tiling.pixel_lanes
+        self.works = working == tiling.threads or self.thread < working
+
+        start = self.index_type(self.split) * self.index_type(arguments["split_pixels"])
+        end = cute.math.min(start + self.index_type(arguments["span"]), self.index_type(arguments["pixels"]))
+        self.first_pixel = start + self.index_type(self.lane * (tiling.step_pixels // tiling.pixel_lanes))
+        self.end = select(both(self.works, self.holds(0)), end, 0)
+
+    def channel(self, index: int) -> Int32:
+        """One of this thread's channels, counted within the slab."""
+        return self.slot * self.tiling.channels_per_thread + index
+
+    def holds(self, index: int) -> Predicate:
+        last = (self.tiling.channel_slots - 1) * self.tiling.channels_per_thread + index
+        return (isinstance(self.channels, int) and last < self.channels) or self.channel(index) < self.channels
+
+    def readable_channel(self, index: int) -> Int32:
+        """The same, or another of the slab's where it has no such channel."""
+        return select(both(self.works, self.holds(index)), self.channel(index), 0)
+
+    def group(self, index: int) -> Int32:
+        """That channel's, counted within the slab."""
+        return split_index(self.readable_channel(index - index % self.spec.unit), self.spec.group_size)[0]
+
+    def pixel(self, turn: Int32, step: int) -> Index:
+        turn = self.turns - 1 - turn if self.goes_back else turn
+        start = self.first_pixel + self.index_type(turn) * self.index_type(self.arguments["turn_pixels"])
+        return start + step * self.tiling.step_pixels

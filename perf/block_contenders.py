@@ -1,0 +1,94 @@
+"""How each library runs a block. As in contenders.py, each gives None for one that it lacks."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import cutenorm
+
+from .blocks import EPS, GROUPS, Block, group_norm
+
+Forward = Callable[[Any], Any]
+
+
+def called(function: Callable[..., Any]) -> Forward:
+    return lambda t: function(*t.values())
+
+
+def ours(block: Block) -> Forward | None:
+    if block.function is group_norm:
+        return called(lambda x, weight, bias: cutenorm.group_norm(x, GROUPS, weight, bias, EPS, activation="silu"))
+    return called(cutenorm.fuse(block.function))
+
+
+@cache
+def compiled_function(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
+    import torch._dynamo.config
+    import torch._functorch.config
+
+    torch._dynamo.config.recompile_limit = 256
+    torch._functorch.config.donated_buffer = False  # the backward runs more than once
+    return torch.compile(function, dynamic=False, fullgraph=True, backend=backend)
+
+
+def liger(block: Block) -> Forward | None:
+    from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction as AddRMSNorm
+    from liger_kernel.ops.group_norm import LigerGroupNormFunction as GroupNorm
+
+    def in_groups(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.silu(GroupNorm.apply(x, weight, bias, x.shape[1], GROUPS, EPS))
+
+    if block.norm == "add":
+        return lambda t: AddRMSNorm.apply(*t.values(), EPS, 0.0, "llama", False)
+    return called(in_groups) if block.function is group_norm else None
+
+
+def cudnn(block: Block) -> Forward | None:
+    """Its DSL kernels have no activation, so torch's follows."""
+    from cudnn.norm import NormVariant, norm_bprop, norm_fprop
+
+    class GroupNorm(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            y, mean, rstd = norm_fprop(NormVariant.GROUP_NORM, x, weight, bias, eps=EPS, num_groups=GROUPS)
+            ctx.save_for_backward(x, weight, mean, rstd)
+            return y
+
+        @staticmethod
+        def backward(ctx: Any, *incoming: Any) -> Any:
+            return norm_bprop(NormVariant.GROUP_NORM, incoming[0], *ctx.saved_tensors, num_groups=GROUPS)
+
+    return called(lambda *tensors: F.silu(GroupNorm.apply(*tensors))) if block.function is group_norm else None
+
+
+def quack(block: Block) -> Forward | None:
+    from quack.rmsnorm import rmsnorm
+
+    return {"add": lambda t: rmsnorm(t["x"], t["weight"], residual=t["residual"], eps=EPS, prenorm=True)}.get(
+        block.norm
+    )
+
+
+def flashinfer(block: Block) -> Forward | None:
+    from flashinfer import norm
+
+    def add(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        norm.fused_add_rmsnorm(x, residual, weight, EPS)
+        return x, residual
+
+    return called(add) if block.op == "add" else None
+
+
+BLOCK_CONTENDERS: dict[str, Callable[[Block], Forward | None]] = {
+    "cutenorm": ours,
+    "torch": lambda block: called(block.function),
+    "compile": lambda block: called(compiled_function(block.function, "inductor")),
+    "QuACK": quack,
+    "FlashInfer": flashinfer,
+    "Liger": liger,
+    "cuDNN": cudnn,
+}

@@ -1,0 +1,189 @@
+"""Norms with their neighbours, in plain torch as models write them, and the shapes that they are raced on."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+EPS, GROUPS, DROPOUT = 1e-6, 32, 0.1
+
+
+def llama_norm(x: Tensor, weight: Tensor) -> Tensor:
+    h = x.float()
+    return weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + EPS)).to(x.dtype)
+
+
+def gemma_norm(x: Tensor, weight: Tensor) -> Tensor:
+    h = x.float()
+    return (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + EPS) * (1 + weight.float())).type_as(x)
+
+
+def add(x: Tensor, residual: Tensor, weight: Tensor) -> Any:
+    total = x + residual
+    return llama_norm(total, weight), total
+
+
+def sandwich(x: Tensor, residual: Tensor, weight: Tensor, second_weight: Tensor) -> Any:
+    total = residual + gemma_norm(x, weight)
+    return gemma_norm(total, second_weight), total
+
+
+def rope_halves(x: Tensor, k: Tensor, weight: Tensor, second_weight: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    def rotated(n: Tensor) -> Tensor:
+        first, second = n.chunk(2, -1)
+        return n * cos + torch.cat([-second, first], -1) * sin
+
+    return rotated(llama_norm(x, weight)), rotated(llama_norm(k, second_weight))
+
+
+def rope_adjacent(x: Tensor, k: Tensor, weight: Tensor, second_weight: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    def rotated(n: Tensor) -> Tensor:
+        first, second = n.unflatten(-1, (-1, 2)).unbind(-1)
+        return (n.float() * cos + torch.stack([-second, first], -1).flatten(-2).float() * sin).to(n.dtype)
+
+    return rotated(F.rms_norm(x, x.shape[-1:], weight, EPS)), rotated(F.rms_norm(k, k.shape[-1:], second_weight, EPS))
+
+
+def gated_adaln(x: Tensor, residual: Tensor, gate: Tensor, scale: Tensor, shift: Tensor) -> Any:
+    total = residual + gate * x
+    return F.layer_norm(total, total.shape[-1:], eps=EPS) * (1 + scale) + shift, total
+
+
+def layer_scale(x: Tensor, residual: Tensor, gamma: Tensor, weight: Tensor, bias: Tensor) -> Any:
+    total = residual + gamma * x
+    return F.layer_norm(total, total.shape[-1:], weight, bias, EPS), total
+
+
+def post_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Any:
+    return F.layer_norm(F.dropout(x, DROPOUT) + residual, x.shape[-1:], weight, bias, EPS)
+
+
+def channel_l2(x: Tensor, channel_gain: Tensor) -> Any:
+    return F.silu(F.normalize(x, dim=1) * x.shape[1] ** 0.5 * channel_gain)
+
+
+def group_norm(x: Tensor, channel_weight: Tensor, channel_bias: Tensor) -> Any:
+    return F.silu(F.group_norm(x, GROUPS, channel_weight, channel_bias, EPS))
+
+
+# Each with the fewest tensors of x's size that it can move, forward and backward.
+FORMULAS: dict[str, tuple[Callable[..., Any], float, float]] = {
+    "add": (add, 4, 4),
+    "sandwich": (sandwich, 4, 6),
+    "rope_halves": (rope_halves, 2.5, 3.75),
+    "rope_adjacent": (rope_adjacent, 4, 6),
+    "gated_adaln": (gated_adaln, 4, 6),
+    "layer_scale": (layer_scale, 4, 6),
+    "post_norm": (post_norm, 3, 4),
+    "channel_l2": (channel_l2, 2, 3),
+    "group_norm": (group_norm, 2, 3),
+    "group_norm_last": (group_norm, 2, 3),  # channels-last
+}
+TABLES = ("cos", "sin")
+
+
+@dataclass(frozen=True)
+class Block:
+    op: str  # a key of FORMULAS, with "_bwd" for its backward pass
+    shape: tuple[int, ...]  # of x
+
+    def __str__(self) -> str:
+        return f"{self.op} {'x'.join(map(str, self.shape))}"
+
+    @property
+    def norm(self) -> str:
+        return self.op.removesuffix("_bwd")
+
+    @property
+    def backward(self) -> bool:
+        return self.op.endswith("_bwd")
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return FORMULAS[self.norm][0]
+
+    @property
+    def bytes_moved(self) -> int:
+        return int(2 * math.prod(self.shape) * FORMULAS[self.norm][1:][self.backward])
+
+    @property
+    def group(self) -> str:
+        way = "backward" if self.backward else "decode" if self.bytes_moved < 4e6 else "forward"
+        family = "GroupNorm" if self.function is group_norm else "blocks"
+        return f"{family}, {way}" if self in BLOCKS + GROUP_NORMS else f"other {family}, {way}"
+
+    def inputs(self, device: str = "cuda") -> dict[str, Tensor]:
+        """The function's arguments, and for a backward the incoming gradients, "dy" and "dsum"."""
+        shape, rank, (*leading, width) = self.shape, len(self.shape), self.shape
+        k_shape = (*leading[:-1], leading[-1] // 4, width) if self.norm == "rope_halves" else shape
+        shapes = {
+            **dict.fromkeys(("x", "residual", "dy"), shape),
+            **dict.fromkeys(("k", "dsum"), k_shape),
+            **dict.fromkeys(TABLES, (*leading[:-1], 1, width)),
+            **dict.fromkeys(("gate", "scale", "shift"), (shape[0], 1, width)),
+            **dict.fromkeys(("channel_weight", "channel_bias"), shape[1:2]),
+            "channel_gain": (shape[1], *[1] * (rank - 2)),
+        }
+        names = list(inspect.signature(self.function).parameters)
+        names += ["dy", "dsum"][: self.backward * (1 if self.function in (post_norm, channel_l2, group_norm) else 2)]
+
+        def new(name: str) -> Tensor:
+            dtype = torch.float32 if name in TABLES and self.norm == "rope_adjacent" else torch.bfloat16
+            order = (0, *range(2, rank), 1) if self.norm == "group_norm_last" and name in ("x", "dy") else None
+            size = shapes.get(name, (width,))
+            return torch.empty_permuted(size, order or tuple(range(len(size))), dtype=dtype, device=device).normal_()
+
+        return {name: new(name) for name in names}
+
+
+def blocks(op: str, *shapes: tuple[int, ...]) -> list[Block]:
+    return [Block(op, shape) for shape in shapes]
+
+
+def both_ways(op: str, *shapes: tuple[int, ...]) -> list[Block]:
+    return blocks(op, *shapes) + blocks(f"{op}_bwd", *shapes)
+
+
+BLOCKS = [
+    *blocks("add", (16, 4096)),
+    *both_ways("add", (8192, 4096)),
+    *blocks("sandwich", (16, 2560)),
+    *both_ways("sandwich", (16384, 2560)),
+    *blocks("rope_halves", (16, 1, 32, 128)),
+    *both_ways("rope_halves", (4, 2048, 32, 128)),
+    *both_ways("rope_adjacent", (1, 4608, 24, 128)),
+    *both_ways("gated_adaln", (1, 4608, 3072), (64, 256, 1152)),
+    *both_ways("layer_scale", (32896, 1024)),
+    *both_ways("post_norm", (32768, 768)),
+    *blocks("channel_l2", (1, 96, 4, 480, 832)),
+]
+GROUP_NORMS = [
+    *blocks("group_norm", (2, 1280, 32, 32), (2, 320, 128, 128), (1, 128, 1024, 1024)),
+    *blocks("group_norm_bwd", (2, 320, 128, 128)),
+    *blocks("group_norm_last", (2, 1280, 32, 32), (2, 320, 128, 128), (32, 256, 64, 64), (1, 128, 1024, 1024)),
+    *blocks("group_norm_last_bwd", (2, 320, 128, 128), (32, 256, 64, 64)),
+]
+# From SDXL's UNet, Flux's VAE, and the VAEs of HunyuanVideo and CogVideoX.
+MORE_GROUP_NORMS = [
+    *(each for op in ("group_norm", "group_norm_last") for each in blocks(op, (2, 640, 64, 64), (2, 2560, 32, 32))),
+    *blocks("group_norm_last", (2, 960, 128, 128), (1, 512, 128, 128), (1, 256, 512, 512), (1, 512, 5, 32, 32)),
+    *blocks("group_norm", (1, 512, 256, 256), (1, 128, 9, 240, 360)),
+    *blocks("group_norm_bwd", (4, 1280, 32, 32), (1, 256, 512, 512)),
+    *blocks("group_norm_last_bwd", (4, 1280, 32, 32), (1, 256, 512, 512)),
+]
+# No tiling rule was drawn from these widths and head sizes.
+HELD_OUT_BLOCKS = [
+    *both_ways("sandwich", (8192, 5376)),
+    *both_ways("rope_halves", (2, 4096, 16, 256), (4, 2048, 32, 96)),
+    *both_ways("rope_adjacent", (2, 4096, 30, 64)),
+    *both_ways("gated_adaln", (2, 4096, 5120), (8, 4096, 1536)),
+    *both_ways("layer_scale", (87680, 384)),
+    *both_ways("post_norm", (32768, 1024)),
+    *blocks("channel_l2", (1, 192, 4, 240, 416)),
+]
+ALL_BLOCKS = BLOCKS + GROUP_NORMS + MORE_GROUP_NORMS + HELD_OUT_BLOCKS
