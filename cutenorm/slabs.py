@@ -12,6 +12,8 @@ from .formula.steps import STEPS
 from .formula.text import from_text
 from .spec import Operand, Parameter, Role
 
+SHORTENED_RUN = 128  # states that the kernel between two passes merges into one
+
 
 @dataclass(frozen=True)
 class SlabTiling:
@@ -29,7 +31,7 @@ class SlabTiling:
     ahead: int  # turns that are on their way to shared memory while one is worked on
     cluster: int
     blocks_per_sm: int  # caps the registers
-    prefetched_turns: int = 2  # go to the L2 cache while the previous kernel still runs
+    prefetched_turns: int = 0  # go to the L2 cache while the previous kernel still runs
 
     @property
     def channels_per_thread(self) -> int:
@@ -67,6 +69,7 @@ class GroupSpec:
     operands: tuple[Operand, ...]
     tiling: SlabTiling
     passes: tuple[int, ...]
+    dense: bool  # in every input and output that has vectors, a pixel follows the one before it with no gap
     axes: int = 1  # spatial axes that are left once neighbours are merged
     long_indices: bool = False
     kernel: Literal["groups"] = "groups"
@@ -163,10 +166,31 @@ class GroupSpec:
 
     def parameters(self) -> list[Parameter]:
         integers = [operand.name for operand in self.operands] + [f"states{index}" for index in self.state_lists]
-        integers += ["pixels", "splits", "turns", "split_pixels", "turn_pixels", "span", "list_length"]
+        integers += [
+            "pixels",
+            "splits",
+            "turns",
+            "split_pixels",
+            "turn_pixels",
+            "span",
+            "read_length",
+            "written_length",
+        ]
         integers += [f"{name}{axis}" for axis in range(1, self.axes) for name in ("size", "magic", "shift")]
         for operand in self.operands:
             integers += [f"{operand.name}_sample", f"{operand.name}_step"] * (operand.role is not Role.SUM)
             integers += [f"{operand.name}_stride{axis}" for axis in range(operand.axes)]
         floats = ["per_column", *(each.name for each in self.formula.numbers)]
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]
+
+
+@dataclass(frozen=True)
+class ShortenSpec:
+    """The kernel that merges runs of each group's states."""
+
+    moments: bool
+    pitch: int
+    kernel: Literal["shorten"] = "shorten"
+
+    def parameters(self) -> list[Parameter]:
+        return [(name, "q") for name in ("states", "merged", "length", "runs")]

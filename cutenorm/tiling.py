@@ -9,7 +9,7 @@ from typing import Literal
 from .dtypes import ITEMSIZE
 from .formula.analysis import pairings
 from .formula.pairing import Pairing
-from .slabs import GroupSpec, SlabTiling
+from .slabs import GroupSpec, ShortenSpec, SlabTiling
 from .spec import VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Parameter, Role, Target, TransposeSpec
 
 WARP = 32
@@ -86,7 +86,7 @@ class PairSpec:
         return addresses + sorted(others, key=lambda parameter: parameter[1] == "f")
 
 
-Spec = NormSpec | PairSpec | GroupSpec | FinishSpec | TransposeSpec
+Spec = NormSpec | PairSpec | GroupSpec | ShortenSpec | FinishSpec | TransposeSpec
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,7 +111,7 @@ class Variant:
             return self.shape.threads
         if isinstance(self.spec, PairSpec):
             return max(part.threads for part in self.spec.parts)
-        return FINISH_THREADS if isinstance(self.spec, FinishSpec) else TRANSPOSE_THREADS
+        return {"finish": FINISH_THREADS, "shorten": WARP}.get(self.spec.kernel, TRANSPOSE_THREADS)
 
     @property
     def cluster(self) -> int:

@@ -113,7 +113,7 @@ def prepare(calls: Sequence[SeededCall]) -> Measurement:
         for ours, _ in steps_of(call).values():
             ours()
     return lambda: [
-        (call, way, *(device_time([step], replays=3) for step in steps))
+        (call, way, *(min(device_time([step] * 2, replays=3) for _ in range(2)) for step in steps))
         for call in calls
         for way, steps in steps_of(call).items()
     ]

@@ -13,6 +13,7 @@ from .backward import cutenorm_backward
 from .finish import cutenorm_finish
 from .forward import cutenorm_forward
 from .groups import cutenorm_groups
+from .groups.shorten import cutenorm_shorten
 from .pair import cutenorm_pair
 from .transpose import cutenorm_transpose
 
@@ -21,6 +22,7 @@ KERNELS = {
     "forward": cutenorm_forward,
     "backward": cutenorm_backward,
     "groups": cutenorm_groups,
+    "shorten": cutenorm_shorten,
     "pair": cutenorm_pair,
     "finish": cutenorm_finish,
     "transpose": cutenorm_transpose,

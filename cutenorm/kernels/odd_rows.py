@@ -34,6 +34,11 @@ def load_shifted(addresses: Sequence[Int32], count: int, shift: Index, itemsize:
             yield [funnelled(words[skipped : skipped + count + 1], bits, itemsize) for words in loaded]
 
 
+def copy_and_fill(target: Index, source: Index, size: Index) -> None:
+    """Starts the copy of a vector's first bytes. The others become zeros."""
+    ptx("cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};", read_only_args=[target, source, size])
+
+
 class ShiftedCopy(StagedCopy):
     def allocate_ring(self) -> Int32:
         """Each warp has a slot of its own, one vector longer than its columns. This is the address of its first."""
@@ -70,9 +75,18 @@ class ShiftedCopy(StagedCopy):
                 vector = source + Int64(columns.lane * VECTOR_BYTES) + first
                 copy_words(word_atom(4, asynchronous=True), memory(vector, Int32, 4), memory(slot + offset, Int32, 4))
         with when(ordinary == 0):
-            end = shift + self.bytes_inside(row, columns)
-            for _, offset in self.vector_offsets(columns, covered):
-                self.start_edge(slot + offset, source + Int64(offset), shift - offset, end - offset)
+            end, highest = (
+                shift + self.bytes_inside(row, columns),
+                lowest + self.context.arguments[f"{self.operand.name}_span"],
+            )
+            in_tensor = (source >= lowest) & (source <= highest - covered)
+            with when(in_tensor):  # every row's last warp comes here, and the others wait for it
+                for _, offset in self.vector_offsets(columns, covered):
+                    size = cute.math.max(cute.math.min(end - offset, Int32(VECTOR_BYTES)), Int32(0))
+                    copy_and_fill(slot + offset, source + Int64(offset), size)
+            with when(in_tensor == 0):
+                for _, offset in self.vector_offsets(columns, covered):
+                    self.start_edge(slot + offset, source + Int64(offset), shift - offset, end - offset)
 
     def start_edge(self, target: Index, source: Index, first: Index, end: Index) -> None:
         """A vector of which only bytes `first` to `end` belong to the warp. The bytes after them become zeros."""
@@ -81,7 +95,7 @@ class ShiftedCopy(StagedCopy):
         size = cute.math.min(end, Int32(VECTOR_BYTES))
         inside_tensor = (size > 0) & (source >= lowest) & (source <= highest)
         with when(inside_tensor):
-            ptx("cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};", read_only_args=[target, source, size])
+            copy_and_fill(target, source, size)
         with when(inside_tensor == 0):
             store_words(target, [0] * 4)
             with loop(cute.math.max(first, Int32(0)), size, self.itemsize) as offset:

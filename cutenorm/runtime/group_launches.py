@@ -7,8 +7,9 @@ from typing import cast
 
 from ..formula.analysis import exchanges
 from ..formula.definition import Formula
+from ..formula.steps import STEPS
 from ..formula.text import to_text
-from ..slabs import GroupSpec, SlabTiling, state_pitch
+from ..slabs import SHORTENED_RUN, GroupSpec, ShortenSpec, SlabTiling, state_pitch
 from ..spec import VECTOR_BYTES, Access, Operand, Role
 from ..tiling import Variant, ceil_div
 from ..tuning import group_split
@@ -16,7 +17,6 @@ from ..tuning.group_split import Sample
 from .axes import MergedAxes, Strided, View
 from .device import Device
 from .launches import MOST_SHORT_ROWS, Launch, Schedule, Sum
-from .symbolic import smaller
 
 ROLES = {"element": Role.STREAM, "column": Role.PARAMETER, "row": Role.SIDE}
 
@@ -71,7 +71,12 @@ def group_schedule(
             access = stream_access(view, strides[at][0], axes, sample, tiling)
             placed[at] = replace(operands[at], access=access, axes=len(axes.sizes))
         is_long = bool(sample.pixels > MOST_SHORT_ROWS)
-        return GroupSpec(channels, to_text(formula), tuple(placed), tiling, tuple(passes), len(axes.sizes), is_long)
+        pixel = channels if tiling.vectors_along == "channels" else 1
+        vectors = [view for at, view in zip(streams, axes.views, strict=True) if placed[at].access is Access.VECTOR]
+        dense = all(view.strides == (pixel * view.operand.itemsize,) for view in vectors)
+        return GroupSpec(
+            channels, to_text(formula), tuple(placed), tiling, tuple(passes), dense, len(axes.sizes), is_long
+        )
 
     values = {**values, **axes.values(), "pixels": sample.pixels, "per_column": 1 / (sample.group_size * sample.pixels)}
     for operand, own in zip(operands, strides, strict=True):
@@ -94,7 +99,7 @@ def on_chip(
     if needed > device.target.shared_memory:
         return None
     span, turn = steps * tiling.step_pixels, tiling.batch * tiling.step_pixels
-    own = {"splits": tiling.cluster, "turns": ceil_div(steps, tiling.batch), "list_length": 0}
+    own = {"splits": tiling.cluster, "turns": ceil_div(steps, tiling.batch), "read_length": 0, "written_length": 0}
     own |= {"split_pixels": span, "span": span, "turn_pixels": turn}
     variant = device.pick([Variant(spec, device.target)])
     grid = (samples * spec.slabs * tiling.cluster, 1)
@@ -106,23 +111,32 @@ def spread(
 ) -> Schedule:
     """A slab's blocks take turns at its pixels, so that all of them move through memory together."""
     spec, tiling = specs[0], specs[0].tiling
-    clusters = smaller(*group_split.cluster_limits(sample, tiling, spec.slabs, device.target))
-    splits, run = clusters * tiling.cluster, tiling.batch * tiling.step_pixels
-    own = {"splits": splits, "turns": ceil_div(sample.pixels, splits * run), "list_length": clusters * spec.parts}
-    own |= {"split_pixels": run, "span": sample.pixels, "turn_pixels": splits * run}
-    launches = [
-        Launch(
-            device.pick([Variant(each, device.target)]),
-            (samples * spec.slabs * splits, 1),
-            range(len(spec.operands) + len(each.state_lists)),
-            {**values, **own},
-            each.shared_bytes + (tiling.ahead + 1) * tiling.batch * each.stash_bytes,
+    run, splits = tiling.batch * tiling.step_pixels, group_split.splits_of(sample, tiling, spec.slabs)
+    length, lists = splits * spec.parts, samples * spec.groups
+    runs = ceil_div(length, SHORTENED_RUN) if length * spec.slab_groups > group_split.MOST_STATES else 0
+    own = {"splits": splits, "turns": ceil_div(sample.pixels, splits * run), "span": sample.pixels}
+    own |= {"split_pixels": run, "turn_pixels": splits * run, "written_length": length, "read_length": runs or length}
+    launches, workspaces, earlier = [], list[int](), list[int]()
+
+    def workspace(size: int) -> int:
+        workspaces.append(size)
+        return len(spec.operands) + len(workspaces) - 1
+
+    for each in specs:
+        reductions, grid = each.reductions_of(each.passes[0]), (samples * spec.slabs * splits, 1)
+        written = [workspace(lists * length * state_pitch(reductions))] if reductions else []
+        shared_memory = each.shared_bytes + (tiling.ahead + 1) * tiling.batch * each.stash_bytes
+        tensors = [*range(len(spec.operands)), *earlier, *written]
+        launches.append(
+            Launch(device.pick([Variant(each, device.target)]), grid, tensors, {**values, **own}, shared_memory)
         )
-        for each in specs
-    ]
-    return Schedule(
-        launches, [samples * spec.groups * own["list_length"] * state_pitch(each) for each in spec.exchanges]
-    )
+        if written and runs:
+            shorten = ShortenSpec(STEPS[reductions[0].step].merge == "moments", state_pitch(reductions))
+            written.append(workspace(lists * runs * shorten.pitch))
+            variant = device.pick([Variant(shorten, device.target)])
+            launches.append(Launch(variant, (lists * runs, 1), written, {"length": length, "runs": runs}))
+        earlier += written[-1:]
+    return Schedule(launches, workspaces)
 
 
 def with_sums(

@@ -90,7 +90,11 @@ def norm_variant(formula: Formula, width: int, axes: MergedAxes, device: Device)
     """Picks among the exact variant, one that needs less shared memory, and the general one."""
     backward = formula.is_gradient
     base = NormSpec("backward" if backward else "forward", width, row_dtype(formula), to_text(formula))
-    few_rows = not backward and tuning.has_few_rows(axes.rows, width)
+    few_rows = (
+        tuning.has_short_segments(axes.segments, axes.rows, width)
+        if backward
+        else tuning.has_few_rows(axes.rows, width)
+    )
     single = {output.name for output in formula.outputs if output.extent == "one"}
     columns = {each.name for each in formula.operands if each.step == "column"}
 

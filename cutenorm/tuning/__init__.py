@@ -8,6 +8,7 @@ from ..spec import Access, NormSpec, Target
 from ..tiling import Tiling, shared_memory_bound
 from .one_shot import FEW_ELEMENTS, forward_tilings
 from .persistent import backward_tilings
+from .persistent import has_short_segments as has_short_segments
 from .tall_tiles import column_major_tilings
 
 
@@ -22,7 +23,11 @@ def row_count_samples(width: int) -> list[int]:
 
 def tiling_for(spec: NormSpec, target: Target, few_rows: bool) -> Tiling | None:
     """The best that fits in shared memory, or None if the operands' accesses need more than the target has."""
-    tilings = forward_tilings(spec, target, few_rows) if spec.kernel == "forward" else backward_tilings(spec, target)
+    tilings = (
+        forward_tilings(spec, target, few_rows)
+        if spec.kernel == "forward"
+        else backward_tilings(spec, target, few_rows)
+    )
     if any(operand.access is Access.COLUMN_MAJOR for operand in spec.operands):
         tilings = column_major_tilings(spec, next(tilings))
     return next((each for each in tilings if shared_memory_bound(spec, each) <= target.shared_memory), None)

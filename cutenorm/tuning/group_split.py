@@ -11,7 +11,8 @@ from .row_split import LARGEST_CLUSTER
 
 KIB = 1024
 THREADS, MOST_THREADS = 256, 512
-BLOCKS = 512  # that one large sample is spread over: about four on each SM
+SMS, MOST_BLOCKS = 132, 1056
+MOST_STATES = 4608
 LEAST_BLOCK_BYTES = 64 * KIB  # of a spread sample
 WANTED_STASH, MOST_STASH = 40 * KIB, 84 * KIB
 SPREAD_AHEAD, ON_CHIP_AHEAD = 3, 6
@@ -93,19 +94,17 @@ def on_chip_tiling(sample: Sample, target: Target) -> SlabTiling | None:
 
 
 def spread_tiling(sample: Sample, target: Target) -> SlabTiling:
-    """For a launch for each pass. A cluster merges its blocks' states, so that the next launch has fewer to read."""
+    """For a launch for each pass."""
     sizes = sample.slab_sizes() or [sample.most_channels]
-    channels, cluster = sizes[-1 if sample.channels_last else 0], 1
-    while target.clusters and sample.channels_last and cluster < LARGEST_CLUSTER:
-        if sample.bytes_of(channels) < 2 * cluster * LEAST_BLOCK_BYTES:
-            break
-        cluster *= 2
-    return tiling_of(sample, channels, cluster)
+    return tiling_of(sample, sizes[-1 if sample.channels_last else 0], 1)
 
 
-def cluster_limits(sample: Sample, tiling: SlabTiling, slabs: int, target: Target) -> tuple[int, int]:
-    """Two bounds on the clusters that share a slab: one from the card's size, and one from the slab's."""
-    blocks = BLOCKS if target.clusters else BLOCKS // 4
-    return max(1, blocks // (slabs * tiling.cluster)), ceil_div(
-        sample.bytes_of(tiling.channels), LEAST_BLOCK_BYTES * tiling.cluster
-    )
+def splits_of(sample: Sample, tiling: SlabTiling, slabs: int) -> int:
+    """The blocks that share a slab. A sample's come to a multiple of the SMs, which then end together."""
+    blocks = SMS
+    while blocks < MOST_BLOCKS and sample.bytes_of(sample.channels) >= 2 * blocks * LEAST_BLOCK_BYTES:
+        blocks *= 2
+    splits = max(1, blocks // slabs)
+    while splits > 1 and sample.pixels < splits * tiling.step_pixels:
+        splits //= 2
+    return splits

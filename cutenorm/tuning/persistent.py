@@ -5,11 +5,15 @@ from dataclasses import replace
 
 from ..formula.analysis import pairings
 from ..spec import NormSpec, Target
-from ..tiling import WARP, Tiling, ceil_div, vector_size_of
+from ..tiling import WARP, Tiling, ceil_div, shared_memory_bound, vector_size_of
 from .counts import column_sums, is_crowded, is_long, row_bytes, streams
 from .row_split import best_split, cluster_split, rotated_split, row_split, whole_warps
 
 KIB = 1024
+
+
+def has_short_segments(segments: int, rows: int, width: int) -> bool:
+    return bool(segments >= 1024 and rows <= 16 * KIB // width)
 
 
 def is_heavy(spec: NormSpec) -> bool:
@@ -55,14 +59,23 @@ def backward_split(spec: NormSpec, target: Target) -> Tiling:
     return paired if wide.cluster > 2 and paired.threads_per_row <= 256 else wide
 
 
-def backward_tilings(spec: NormSpec, target: Target) -> Iterator[Tiling]:
+def backward_tilings(spec: NormSpec, target: Target, short_segments: bool) -> Iterator[Tiling]:
     tiling = backward_split(spec, target)
+    if short_segments:  # a block ends before a ring would fill, so many small ones hide each other's waits
+        yield replace(tiling, block_rows=whole_warps(tiling, 1))
     if spec.table_run > 1 and tiling.vectors == 1:
         # Rows that share their tables are one step's work. Q and K took 1.15 so, and up to 1.67 a row at a time.
         block_rows = whole_warps(tiling, (512 if streams(spec) < 3 else 256) // tiling.threads_per_row)
         tiling = replace(tiling, block_rows=block_rows, blocks_per_sm=1, early_parameters=True, prefetched_tiles=1)
         yield from (replace(tiling, stages=stages) for stages in range(6 - min(4, tiling.rows_per_thread), 1, -1))
     elif tiling.column_tiles == 1:
+        if spec.width % tiling.vector_size and tiling.warps > 1 and tiling.cluster == 1:
+            # Rows in blocks of their own share no barrier: 1.34 -> 1.18 at width 3001, and 1.30 -> 1.13 at 4097.
+            blocks = most_threads(spec, tiling.vectors) // tiling.threads_per_row
+            own = replace(tiling, stages=2, blocks_per_sm=blocks, early_parameters=True, prefetched_tiles=1)
+            yield from [own] * (
+                blocks > 1 and blocks * shared_memory_bound(spec, own) < target.shared_memory - blocks * KIB
+            )
         bytes_per_row = row_bytes(spec) * tiling.rows_per_thread // tiling.cluster
         # Larger tiles only lengthen the first and last steps: 32 KB took 1.015 at width 3840, and 16 KB 0.997.
         most_bytes = 32 * KIB if tiling.threads_per_row < WARP and not is_heavy(spec) else 26 * KIB

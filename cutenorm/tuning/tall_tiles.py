@@ -8,7 +8,7 @@ from ..tiling import WARP, Tiling, power_of_two
 from .counts import row_bytes, streams
 
 TILE_BYTES = 48 * 1024  # twice that took 1.26 at width 768, against 1.15
-LOOKAHEAD_BYTES = {"forward": 8 * 2**20, "backward": 9 * 2**19}  # the backward at width 96: 1.66 -> 1.41
+LOOKAHEAD_BYTES = {"forward": 8 * 2**20, "backward": 9 * 2**19}
 FEWEST_TILE_ROWS = 16  # a sector of 16-bit values
 
 
@@ -31,9 +31,14 @@ def column_major_tilings(spec: NormSpec, plain: Tiling) -> Iterator[Tiling]:
         paired = plain.vectors < 4 and streams(spec) == 1
         blocks = max(1, 512 // tiling.threads)
         tiling = replace(tiling, rows_per_thread=1 + paired, patches=3, blocks_per_sm=blocks, early_parameters=False)
-    for rows in (64, 32, 16, 8) if 64 * row_bytes(spec) <= TILE_BYTES else (32, 16, 8):
+    elif forward and spec.costly_steps:  # more warps for each tile: 1.37 -> 1.20 with SiLU at width 192
+        tiling = replace(tiling, block_rows=2 * block_rows, blocks_per_sm=3 if plain.vectors > 2 else 4)
+    # A backward that has an SM to itself gains from the tallest tile: 1.27 -> 1.24 at width 384.
+    most_bytes = 2 * TILE_BYTES if not forward and not narrow else TILE_BYTES
+    tallest = 128 if forward and spec.costly_steps and 256 * row_bytes(spec) <= TILE_BYTES else 64
+    for rows in (tallest, 32, 16, 8) if 64 * row_bytes(spec) <= most_bytes else (32, 16, 8):
         tiled = replace(tiling, passes=max(1, rows // (block_rows * tiling.rows_per_thread)))
         ahead = 0 if spec.segment_axes else LOOKAHEAD_BYTES[spec.kernel] // (row_bytes(spec) * tiled.tile_rows)
-        if not forward:
+        if not forward:  # 1.24 -> 1.12 at width 96, and 1.64 -> 1.27 at width 384
             yield replace(tiled, next_tile=True)
         yield replace(tiled, prefetched_tiles=ahead * forward, lookahead=ahead)

@@ -53,5 +53,5 @@ def cutenorm_groups(variant: Constexpr[Variant], shared: Constexpr[SharedMemory]
             merger.merge(number, sweep.states())
             if const_expr(spec.is_on_chip):
                 constants.learn(spec.exchanges[number], merger.totals_of(number))
-        merger.write_sums(sweep.sums)
+        merger.write_sums(sweep.sums())
         sweep.store_statistics()

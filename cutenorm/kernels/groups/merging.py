@@ -99,7 +99,7 @@ class GroupMerger(Invariant):
         return self.merged_lists(lists, run * lanes, size, read, merge)
 
     def merge(self, number: int, by_element: list[State]) -> None:
-        """Leaves the cluster's states in `totals`, or in the workspace."""
+        """Leaves the whole groups' states in `totals`, or else this block's in the workspace."""
         merge, groups, size = self.merge_of(number), self.spec.slab_groups, len(by_element[0])
         run = self.spec.unit if self.tiling.vectors_along == "channels" else len(by_element)
         states = [pairwise(by_element[first : first + run], merge) for first in range(0, len(by_element), run)]
@@ -117,9 +117,10 @@ class GroupMerger(Invariant):
             if self.spec.is_on_chip:
                 self.keep(number, group, state)
                 continue
-            with when(self.place.rank == 0):
-                cell = self.in_workspace(number, group, self.place.cluster * self.spec.parts + self.place.part)
-                cell.store(vector_of(state + [0.0] * (cute.size(cell) - size)))
+            cell = self.in_workspace(
+                number, group, self.place.split * self.spec.parts + self.place.part, "written_length"
+            )
+            cell.store(vector_of(state + [0.0] * (cute.size(cell) - size)))
 
     def exchange(self, number: int, merged: Iterator[tuple[Index, State]]) -> cute.Tensor:
         """Each block sends its states to all of the cluster. A block's barrier counts the bytes that have arrived."""
@@ -147,31 +148,30 @@ class GroupMerger(Invariant):
         groups = map(self.place.group, range(0, self.tiling.channels_per_thread, self.spec.unit))
         return [state for group in groups for state in [[totals[group, part] for part in range(size)]] * self.spec.unit]
 
-    def in_workspace(self, number: int, group: Index, entry: Index) -> cute.Tensor:
+    def in_workspace(self, number: int, group: Index, entry: Index, length: str) -> cute.Tensor:
         """It is (sample, group, entry, state)."""
         place, pitch = self.place, state_pitch(self.spec.exchanges[number])
         own_list = widened(place.sample) * self.spec.groups + widened(place.first_group + group)
-        offset = (own_list * place.arguments["list_length"] + widened(entry)) * (4 * pitch)
+        offset = (own_list * place.arguments[length] + widened(entry)) * (4 * pitch)
         return memory(place.arguments[f"states{number}"] + offset, Float32, pitch)
 
     def from_workspace(self, number: int) -> list[State]:
         """The totals of an earlier launch."""
-        size, length = state_size(self.spec.exchanges[number]), self.place.arguments["list_length"]
+        size, length = state_size(self.spec.exchanges[number]), self.place.arguments["read_length"]
 
         def read(group: Index, entry: Index) -> State:
-            return elements(self.in_workspace(number, group, entry).load())[:size]
+            return elements(self.in_workspace(number, group, entry, "read_length").load())[:size]
 
         for group, state in self.merged_lists(self.spec.slab_groups, length, size, read, self.merge_of(number)):
             self.keep(number, group, state)
         return self.totals_of(number)
 
-    def write_sums(self, sums: Mapping[str, cute.Tensor]) -> None:
+    def write_sums(self, sums: Mapping[str, list[Float32]]) -> None:
         """The workspace of each is (sample, split, channel), for the finishing kernel."""
         place, channels = self.place, self.spec.channels
         pitch = ceil_div(channels, 4) * 4
         row = (widened(place.sample) * place.arguments["splits"] + widened(place.split)) * pitch
-        for name, total in sums.items():
-            values = elements(total.load())
+        for name, values in sums.items():
             values = values if self.tiling.vectors_along == "channels" else [pairwise(values, operator.add)]
             for channel, (value,) in self.over_block([[each] for each in values], self.tiling.channels, add):
                 cell = place.arguments[name] + (row + widened(place.first_channel + channel)) * 4

@@ -14,16 +14,13 @@ class Place(Invariant):
         # Every other launch goes backwards, and so starts with what the one before it left in the L2 cache.
         self.goes_back = not spec.is_on_chip and spec.passes[0] % 2 == 1
         cluster, self.rank = split_index(cute.arch.block_idx()[0], tiling.cluster)
-        cluster = split_index(cute.arch.grid_dim()[0], tiling.cluster)[0] - 1 - cluster if self.goes_back else cluster
-        self.sample, slab = split_index(cluster, spec.slabs)
-        self.clusters, self.cluster = Uint32(1), Int32(0)  # that share the slab, and this one among them
+        self.sample, slab = split_index(
+            cute.arch.grid_dim()[0] - 1 - cluster if self.goes_back else cluster, spec.slabs
+        )
+        self.split, self.turns = self.rank, Int32(arguments["turns"])  # which of the blocks that share the slab
         if not spec.is_on_chip:
-            self.clusters = Uint32(arguments["splits"]) // tiling.cluster
-            self.sample, self.cluster = (
-                Int32(Uint32(self.sample) // self.clusters),
-                Int32(Uint32(self.sample) % self.clusters),
-            )
-        self.split, self.turns = self.cluster * tiling.cluster + self.rank, Int32(arguments["turns"])
+            both_of, splits = Uint32(self.sample), Uint32(arguments["splits"])
+            self.sample, self.split = Int32(both_of // splits), Int32(both_of % splits)
 
         first, self.part = split_index(slab, spec.parts)
         self.first_group = first * spec.slab_groups

@@ -14,8 +14,13 @@ from ..addresses import copy_if, load_element, memory, prefetch_l2, store_elemen
 from ..convert import element_bits, joined, pack
 from ..coordinates import split_index, unravel, widened
 from ..low_level import when
-from ..values import Index, Invariant, Predicate, Words, both, elements, registers, vector_of
+from ..values import Index, Invariant, Predicate, Words, both, elements, ptx, registers, vector_of
 from .place import Place
+
+
+def kept(address: Int64) -> Int64:
+    """In registers. The compiler would work it out again in every turn."""
+    return ptx("mov.b64 {$w0}, {$r0};", write_only_types=[Int64], read_only_args=[address])
 
 
 class SlabCopies(Invariant):
@@ -24,6 +29,8 @@ class SlabCopies(Invariant):
         used = {each.name for number in self.spec.passes for each in ancestors(self.spec.roots_of(number))}
         self.streams = [operand for operand in self.spec.having(Role.STREAM) if operand.name in used]
         self.operands = {operand.name: operand for operand in self.spec.operands}
+        vectors = [each.name for each in self.spec.operands if each.access is Access.VECTOR]
+        self.origins = {name: kept(self.start(name, place.first_channel + place.channel(0))) for name in vectors}
 
     def start(self, name: str, index: Index) -> Int64:
         """Of a channel in this sample; for a statistic, of a group."""
@@ -38,6 +45,17 @@ class SlabCopies(Invariant):
         for axis, coordinate in enumerate(coordinates):
             address = address + widened(coordinate) * place.arguments[f"{operand.name}_stride{axis}"]
         return address
+
+    def vector_address(self, operand: Operand, turn: Index, step: int) -> Int64:
+        """In dense tensors a turn's vectors are a known distance apart, which their instructions hold."""
+        if not self.spec.dense:
+            return self.address(operand, self.place.pixel(turn, step))
+        stride = operand.itemsize * (self.spec.channels if self.tiling.vectors_along == "channels" else 1)
+        return (
+            self.origins[operand.name]
+            + widened(self.place.pixel(turn, 0)) * stride
+            + step * self.tiling.step_pixels * stride
+        )
 
     def holds(self, element: int) -> Predicate:
         return self.tiling.vectors_along == "pixels" or self.place.holds(element)
@@ -62,7 +80,7 @@ class SlabCopies(Invariant):
             pixel, target = self.place.pixel(turn, step), self.in_stash(operand, turn, step)
             valid = (turn < self.place.turns) & (pixel < self.place.end)
             if operand.access is Access.VECTOR:
-                source = memory(self.address(operand, pixel), Int32, self.words_in(operand))
+                source = memory(self.vector_address(operand, turn, step), Int32, self.words_in(operand))
                 copy_if(valid, word_atom(self.words_in(operand), asynchronous=True), source, target)
                 continue
             with when(valid):
@@ -76,21 +94,22 @@ class SlabCopies(Invariant):
     def words(self, name: str, turn: Index, step: int) -> Words:
         return elements(self.in_stash(self.operands[name], turn, step).load())
 
-    def store(self, operand: Operand, pixel: Index, words: Words) -> None:
+    def store(self, operand: Operand, turn: Index, step: int, words: Words) -> None:
         if operand.access is Access.VECTOR:
-            store_words(self.address(operand, pixel), words)
+            store_words(self.vector_address(operand, turn, step), words)
             return
         for element in range(self.tiling.vector_size):
             with when(self.holds(element)):
                 bits = element_bits(words, element, operand.itemsize)
-                store_element(self.address(operand, pixel, element), operand.itemsize, bits)
+                store_element(self.address(operand, self.place.pixel(turn, step), element), operand.itemsize, bits)
 
     def prefetch(self, turn: Index) -> None:
         """Into the L2 cache, which is coherent, so it is safe while the previous kernel runs."""
         for step, operand in product(range(self.tiling.batch), self.streams):
             pixel = self.place.pixel(turn, step)
-            with when(operand.access is Access.VECTOR and (turn < self.place.turns) & (pixel < self.place.end)):
-                prefetch_l2(self.address(operand, pixel))
+            if operand.access is Access.VECTOR:
+                with when((turn < self.place.turns) & (pixel < self.place.end)):
+                    prefetch_l2(self.vector_address(operand, turn, step))
 
     def constant_bits(self, operand: Operand) -> list[Int32]:
         """A parameter or a statistic, for each of this thread's channels."""

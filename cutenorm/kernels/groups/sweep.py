@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from cutlass import Float32, cute
 
 from ...formula.graph import Node, ancestors
+from ...formula.hoisting import factored, hoisted, multiplied_out, varies
 from ...formula.steps import STEPS
 from ...spec import Role
 from .. import arithmetic
@@ -49,17 +50,27 @@ class Sweep(Invariant):
         spec = constants.place.spec
         self.constants, self.copies, self.size = constants, constants.copies, spec.tiling.vector_size
         self.reductions, self.outputs = spec.reductions_of(number), spec.outputs_of(number)
-        self.takes_moments = any(STEPS[each.step].merge == "moments" for each in self.reductions)
-        varying = set[Node]()
-        for node in ancestors(spec.roots_of(number), constants.values):
-            if node.step == "element" or (node not in constants.values and not varying.isdisjoint(node.inputs)):
-                varying.add(node)
-            else:
-                constants.value(node)  # here, and not first inside the loop
-        # Each element of a vector has a state of its own: a sum, or Welford's mean and M2 beside a count that they share.
-        self.count = registers(1)
-        self.totals = [registers(self.size) for _ in range(2 if self.takes_moments else len(self.reductions))]
-        self.sums = {output.name: registers(self.size) for output in self.outputs if output.spans is not None}
+        takes_moments = any(STEPS[each.step].merge == "moments" for each in self.reductions)
+        self.row = hoisted(self.reductions[0].inputs[0]) if takes_moments else None
+        self.stored = {
+            each.name: multiplied_out(hoisted(each.node))
+            for each in self.outputs
+            if each.extent == "element" and each.spans is None
+        }
+        self.summed = {each.name: each.node for each in self.outputs if each.spans is not None}
+        self.terms = [
+            each.inputs[0] * each.inputs[0] if each.step == "squares" else each.inputs[0]
+            for each in self.reductions
+            if not takes_moments
+        ]
+        # Each element of a vector has a state of its own: its sums, or Welford's mean and M2 with a count that all share.
+        self.totals = {
+            factored(hoisted(each))[0]: registers(self.size) for each in (*self.terms, *self.summed.values())
+        }
+        self.count, self.mean, self.m2 = registers(1), registers(self.size), registers(self.size)
+        roots = [*self.stored.values(), *self.totals, *filter(None, [self.row])]
+        for node in (each for each in ancestors(roots, constants.values) if not varies(each)):
+            constants.value(node)  # here, and not first inside the loop
 
     def take(self, turn: Index, step: int) -> None:
         values = dict(self.constants.values)
@@ -74,32 +85,39 @@ class Sweep(Invariant):
         def vector(node: Node) -> Vector:
             return value(node) if isinstance(value(node), cute.TensorSSA) else vector_of([value(node)] * self.size)
 
-        if self.takes_moments:
-            self.add_to_moments(vector(self.reductions[0].inputs[0]))
-        for node, total in [] if self.takes_moments else zip(self.reductions, self.totals, strict=True):
-            term = vector(node.inputs[0])
-            total.store(total.load() + (term * term if node.step == "squares" else term))
-        for output in self.outputs:
-            if output.name in self.sums:
-                self.sums[output.name].store(self.sums[output.name].load() + vector(output.node))
-            elif output.extent == "element":
-                self.copies.store(
-                    self.copies.operands[output.name],
-                    self.constants.place.pixel(turn, step),
-                    pack(vector(output.node), output.dtype),
-                )
+        if self.row:
+            self.add_to_moments(vector(self.row))
+        for term, total in self.totals.items():
+            is_product = term.step == "multiply" and varies(term)
+            total.store(
+                arithmetic.fma(*map(vector, term.inputs), total.load()) if is_product else total.load() + vector(term)
+            )
+        for name, node in self.stored.items():
+            operand = self.copies.operands[name]
+            self.copies.store(operand, turn, step, pack(vector(node), operand.dtype))
 
     def add_to_moments(self, values: Vector) -> None:
-        mean, m2 = self.totals
         self.count[0] = self.count[0] + 1.0
-        distance = values - mean.load()
-        mean.store(arithmetic.fma(distance, cute.arch.rcp_approx(self.count[0]), mean.load()))
-        m2.store(arithmetic.fma(distance, values - mean.load(), m2.load()))
+        distance = values - self.mean.load()
+        self.mean.store(arithmetic.fma(distance, cute.arch.rcp_approx(self.count[0]), self.mean.load()))
+        self.m2.store(arithmetic.fma(distance, values - self.mean.load(), self.m2.load()))
+
+    def sum_of(self, node: Node) -> list[Float32]:
+        """For each element of a vector."""
+        term, factor = factored(hoisted(node))
+        return elements(self.totals[term].load() * self.constants.value(factor) if factor else self.totals[term].load())
 
     def states(self) -> list[State]:
-        """One for each element of a vector."""
-        count = [self.count[0]] if self.takes_moments else []
-        return [[*count, *state] for state in zip(*(elements(total.load()) for total in self.totals), strict=True)]
+        """For each element of a vector."""
+        if self.row:
+            return [
+                [self.count[0], *state]
+                for state in zip(elements(self.mean.load()), elements(self.m2.load()), strict=True)
+            ]
+        return [list(state) for state in zip(*map(self.sum_of, self.terms), strict=True)]
+
+    def sums(self) -> dict[str, list[Float32]]:
+        return {name: self.sum_of(node) for name, node in self.summed.items()}
 
     def store_statistics(self) -> None:
         for output in (each for each in self.outputs if each.extent == "row"):

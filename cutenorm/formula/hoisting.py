@@ -1,0 +1,61 @@
+"""Takes factors that are the same for all of a channel's pixels out of the work on each pixel.
+
+`(x - mean) * rstd * weight + bias` becomes one subtraction and one multiply-add. And GroupNorm's backward, whose four
+sums differ in pairs only by such factors, keeps two. No factor moves across a rounding.
+"""
+
+from functools import cache
+
+from .graph import Node
+from .steps import fma
+
+
+@cache
+def varies(value: Node) -> bool:
+    """From pixel to pixel."""
+    return value.step == "element" or (not value.reduces and any(map(varies, value.inputs)))
+
+
+def factored(value: Node) -> tuple[Node, Node | None]:
+    """Of a hoisted value: its part that varies, and its constant factor."""
+    if value.step == "multiply" and varies(value) and not varies(value.inputs[1]):
+        return value.inputs[0], value.inputs[1]
+    return value, None
+
+
+def times(value: Node | None, factor: Node | None) -> Node | None:
+    return value * factor if value and factor else value or factor
+
+
+@cache
+def hoisted(value: Node) -> Node:
+    if not value.inputs or not varies(value):
+        return value
+    inputs = list(map(hoisted, value.inputs))
+    if value.step in ("multiply", "fma"):
+        (first, first_factor), (second, second_factor) = (
+            factored(each) if varies(each) else (None, each) for each in inputs[:2]
+        )
+        term, factor = times(first, second), times(first_factor, second_factor)
+        if term and factor:
+            return term * factor if value.step == "multiply" else fma(term, factor, inputs[2])
+    if value.step in ("add", "subtract") and not varies(inputs[1]):
+        term, factor = factored(inputs[0])
+        if factor:
+            return fma(term, factor, inputs[1] if value.step == "add" else -inputs[1])
+    return value.with_inputs(inputs)
+
+
+def multiplied_out(value: Node) -> Node:
+    """A hoisted value, with its factor inside the multiply-adds that it scales, if they all have a constant one."""
+    term, factor = factored(value)
+    chain = []
+    while factor and term.step == "fma" and varies(term) and not varies(term.inputs[1]):
+        chain.append(term)
+        term = term.inputs[2]
+    if not factor or not chain or varies(term):
+        return value
+    total = term * factor
+    for each in reversed(chain):
+        total = fma(each.inputs[0], each.inputs[1] * factor, total)
+    return total
