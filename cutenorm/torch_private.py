@@ -1,9 +1,11 @@
 """Every private name of torch that cutenorm uses, each with the public, slower way that serves where it is missing."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pkgutil import resolve_name
+from threading import get_ident
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -123,6 +125,10 @@ def constant_under_dynamo(function: Function) -> Function:
     return function
 
 
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [table for name, table in vars(module).items() if name.endswith(("ward_hooks", "ward_pre_hooks"))]
+
+
 # The older vmap, behind `is_grads_batched` and `jacobian(vectorize=True)`.
 add_batch_axis = required("torch:_add_batch_dim")
 remove_batch_axis = required("torch:_remove_batch_dim")
@@ -137,9 +143,14 @@ INDUCTOR = "torch._inductor"
 
 @contextmanager
 def fake_tensors() -> Iterator[None]:
-    """Inside it, new tensors have a device but no memory."""
-    with required("torch._subclasses.fake_tensor:FakeTensorMode")():
-        yield
+    """Inside it, new tensors have a device but no memory, and an op that raises does not log its error too."""
+    log, thread = logging.getLogger("torch._subclasses.fake_tensor"), get_ident()
+    log.addFilter(is_another_threads := lambda record: record.thread != thread)
+    try:
+        with required("torch._subclasses.fake_tensor:FakeTensorMode")():
+            yield
+    finally:
+        log.removeFilter(is_another_threads)
 
 
 def inductor(name: str) -> Any:

@@ -87,6 +87,7 @@ BLOCK_CONTENDERS: dict[str, Callable[[Block], Forward | None]] = {
     "cutenorm": ours,
     "torch": lambda block: called(block.function),
     "compile": lambda block: called(compiled_function(block.function, "inductor")),
+    "backend": lambda block: called(compiled_function(block.function, "cutenorm")),
     "QuACK": quack,
     "FlashInfer": flashinfer,
     "Liger": liger,

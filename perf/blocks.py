@@ -184,6 +184,6 @@ HELD_OUT_BLOCKS = [
     *both_ways("gated_adaln", (2, 4096, 5120), (8, 4096, 1536)),
     *both_ways("layer_scale", (87680, 384)),
     *both_ways("post_norm", (32768, 1024)),
-    *blocks("channel_l2", (1, 192, 4, 240, 416)),
+    *blocks("channel_l2", (1, 160, 4, 240, 416)),
 ]
 ALL_BLOCKS = BLOCKS + GROUP_NORMS + MORE_GROUP_NORMS + HELD_OUT_BLOCKS

@@ -146,6 +146,8 @@ CONTENDERS = {
     OURS: ours, "torch": eager, "compile": compiled, "QuACK": quack, "FlashInfer": flashinfer, "Liger": liger,
     "Liger CuTe": liger_cute, "cuDNN": cudnn,
 }  # fmt: skip
+BACKEND = "backend"  # ours too: a block in plain torch, under torch.compile(backend="cutenorm")
+NAMES = [OURS, BACKEND, *list(CONTENDERS)[1:]]
 PACKAGES = [
     "torch",
     "nvidia-cutlass-dsl",
@@ -153,13 +155,16 @@ PACKAGES = [
     "flashinfer-python",
     "liger-kernel",
     "nvidia-cudnn-frontend",
+    "transformers",
+    "diffusers",
+    "timm",
 ]
 
 
 def forward_of(name: str, case: Case | Block) -> Forward | None:
     if isinstance(case, Block):
         return BLOCK_CONTENDERS[name](case) if name in BLOCK_CONTENDERS else None
-    return CONTENDERS[name](case)
+    return CONTENDERS[name](case) if name in CONTENDERS else None
 
 
 def prepared(name: str, case: Case | Block, forward: Forward, tensors: Tensors) -> Callable[[], Any]:
@@ -184,8 +189,16 @@ def call_of(case: Case | Block, device: str) -> Callable[[], Any]:
     return prepared(OURS, case, forward, case.inputs(device))
 
 
-def variants_of(case: Case | Block, target: Target) -> list[Variant]:
+def variants_of(case: Case | Block, target: Target, forward_only: bool = False) -> list[Variant]:
     """Our kernels for the case: the forward, then those of the backward pass."""
     with recording(target) as recorder:
-        call_of(case, "meta")()
+        call = call_of(case, "meta")
+        if not (case.backward and forward_only):
+            call()
     return list(recorder.fastest)
+
+
+def main_variants(case: Case | Block, target: Target) -> list[Variant]:
+    """Those that the case times, without the small ones that merge partial sums."""
+    timed = variants_of(case, target)[len(variants_of(case, target, forward_only=True)) if case.backward else 0 :]
+    return [variant for variant in timed if variant.spec.kernel not in ("finish", "shorten")]

@@ -1,129 +1,153 @@
-"""Whole models before and after `patch`, beside Liger's norm: `python -m perf.models`. It needs transformers."""
+"""Whole models, eager and compiled, with and without cutenorm: `python -m perf.models`.
 
-import itertools
-from collections.abc import Callable
+It needs transformers, timm and diffusers.
+"""
+
+import argparse
+import copy
+import re
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from torch import Tensor
 
 import cutenorm
-from cutenorm.timing import device_time
 
 from . import results
-from .latency import host_times
+from .model_zoo import WORKLOADS, Workload
 from .report import times_table
 from .turns import Measurement, workers
 
-LAYERS, DECODE_BATCH, PROMPT, TRAIN_SHAPE = 2, 16, 128, (8, 512)
-Step = Callable[[], Any]
+# Whether the model is patched, and the backend that compiles it. A patched model gives Dynamo the original's graph.
+WAYS = {
+    "eager": (False, None),
+    "patched": (True, None),
+    "Inductor": (False, "inductor"),
+    "backend": (False, "cutenorm"),
+}
+TURNS = 21
+PRODUCTS = re.compile(r"gemm|nvjet|cutlass(?!.*cutenorm)|xmma|cudnn|conv(?!ert)|flash|fmha|sdpa|wgrad|dgrad", re.I)
+TITLES = {
+    "us": ("Milliseconds a step", "{:.2f}", 1e3),
+    "outside_us": ("Device milliseconds outside GEMMs, convolutions and attention", "{:.3f}", 1e3),
+    "peak_bytes": ("Peak MiB of a step", "{:.0f}", 2**20),
+}
+Step = Callable[[], object]
+Figures = dict[str, dict[str, float]]
 
 
-def build(name: str) -> Any:
-    """Random weights, with the layer sizes of Llama 3.2 1B and of T5-base."""
+def step_of(workload: Workload, model: Any, inputs: dict[str, Any], patched: bool, backend: str | None) -> Step:
+    """Forward and perhaps backward, with no optimiser."""
+    model = copy.deepcopy(model)
+    if patched:
+        cutenorm.patch(model)
+    run, gradients = torch.compile(model, backend=backend, dynamic=False) if backend else model, list[Tensor]()
+
+    def step() -> None:
+        with torch.set_grad_enabled(workload.trains):
+            y = run(**inputs)
+        if workload.trains:
+            y = y if isinstance(y, Tensor) else y[0]
+            gradients[:] = gradients or [torch.randn_like(y)]
+            y.backward(gradients[0])
+            model.zero_grad()
+
+    return step
+
+
+def wall_times(steps: dict[str, Step]) -> dict[str, list[float]]:
+    """The ways take turns, each with about 30 ms of steps."""
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(TURNS):
+        for name, step in steps.items():
+            count = max(1, round(30e3 / samples[name][-1])) if samples[name] else 1
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(count):
+                step()
+            torch.cuda.synchronize()
+            samples[name].append(1e6 * (time.perf_counter() - start) / count)
+    return {name: times[1:] for name, times in samples.items()}
+
+
+def kernel_times(step: Step) -> dict[str, float]:
+    """Of the kernels outside GEMMs, convolutions and attention. Inductor names its own after their neighbours."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    times = {event.key: event.device_time_total for event in profile.key_averages()}
+    return {name: each for name, each in times.items() if name.startswith("triton") or not PRODUCTS.search(name)}
+
+
+def peak_bytes(step: Step) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def prepare(name: str, verbose: bool) -> Measurement:
+    workload = WORKLOADS[name]
     torch.manual_seed(0)
     with torch.device("cuda"):
-        if name == "Llama":
-            sizes = {
-                "hidden_size": 2048,
-                "intermediate_size": 8192,
-                "num_attention_heads": 32,
-                "num_key_value_heads": 8,
-            }
-            return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=LAYERS, **sizes)).bfloat16()
-        sizes = {"d_model": 768, "d_ff": 3072, "num_heads": 12, "decoder_start_token_id": 0}
-        return transformers.T5ForConditionalGeneration(
-            transformers.T5Config(num_layers=LAYERS, dropout_rate=0.0, **sizes)
-        ).bfloat16()
+        model, inputs = workload.build().bfloat16().train(workload.trains), workload.inputs()
+    if any(each.dim() == 4 and not each.is_contiguous() for each in inputs.values()):
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    ways = {way: how for way, how in WAYS.items() if not (workload.eager_only and how[1])}
+    steps = {way: step_of(workload, model, inputs, *how) for way, how in ways.items()}
+    for step in [*steps.values()] * 2:
+        step()
+        torch.cuda.empty_cache()
 
-
-def use_liger(model: Any) -> None:
-    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
-
-    def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
-        return LigerRMSNormFunction.apply(x, self.weight, self.variance_epsilon, 0.0, "llama", False, None)
-
-    for module in model.modules():
-        if hasattr(module, "variance_epsilon"):
-            module.__class__ = type("LigerNorm", (torch.nn.Module,), {"forward": forward})
-
-
-NORMS: dict[str, Callable[[Any], object]] = {"original": id, "patched": cutenorm.patch, "Liger": use_liger}
-
-
-def decode_step(name: str, model: Any, run: Any) -> Step:
-    """One token for each sequence. The cache is cut back afterwards, so every step is the same."""
-    prompt = torch.randint(1000, (DECODE_BATCH, PROMPT), device="cuda")
-    with torch.no_grad():
-        first = model.eval()(
-            input_ids=prompt, use_cache=True, **({"decoder_input_ids": prompt} if name == "T5" else {})
-        )
-    token, cache = prompt[:, :1].clone(), first.past_key_values
-    inputs = (
-        {"decoder_input_ids": token, "encoder_outputs": (first.encoder_last_hidden_state,)}
-        if name == "T5"
-        else {"input_ids": token}
-    )
-    layers = getattr(cache, "self_attention_cache", cache).layers
-    saved = [(layer.keys, layer.values) for layer in layers]
-
-    @torch.no_grad()
-    def step() -> None:
-        run(**inputs, past_key_values=cache, use_cache=True)
-        for layer, (keys, values) in zip(layers, saved, strict=True):
-            layer.keys, layer.values = keys, values
-
-    return step
-
-
-def training_step(name: str, model: Any, run: Any) -> Step:
-    """Forward and backward, with no optimiser."""
-    tokens = torch.randint(1000, TRAIN_SHAPE, device="cuda")
-    inputs = {"decoder_input_ids": tokens} if name == "T5" else {}
-
-    def step() -> None:
-        model.zero_grad()
-        run(input_ids=tokens, labels=tokens, use_cache=False, **inputs).loss.backward()
-
-    return step
-
-
-def prepare(mode: str, name: str, kind: str, norm: str) -> Measurement:
-    model = build(name)
-    NORMS[norm](model)
-    make = decode_step if kind == "decode" else training_step
-    step = make(name, model, model if mode == "eager" else torch.compile(model, dynamic=False))
-    step()
-
-    def measure() -> dict[str, float]:
-        times = host_times({mode: step}, 3 if kind == "decode" else 1)
-        if (kind, mode) == ("decode", "eager"):
-            times["eager, in a CUDA graph"] = device_time([step])
-        return times
+    def measure() -> Figures:
+        samples, kernels = wall_times(steps), {way: kernel_times(step) for way, step in steps.items()}
+        for way, times in kernels.items() if verbose else ():
+            longest = sorted(times, key=times.__getitem__, reverse=True)[:12]
+            print(f"{name}, {way}:", *(f"{times[key]:9.0f} us  {key[:110]}" for key in longest), sep="\n", flush=True)
+        return {
+            "us": {way: round(statistics.median(times), 1) for way, times in samples.items()},
+            "quartiles_us": {way: round(spread_of(times), 1) for way, times in samples.items()},
+            "outside_us": {way: round(sum(times.values()), 1) for way, times in kernels.items()},
+            "peak_bytes": {way: peak_bytes(step) for way, step in steps.items()},
+        }
 
     return measure
 
 
-def models_table(measured: dict[str, dict[str, float]]) -> str:
-    return times_table("Milliseconds a step", measured, lambda time: f"{time / 1000:.3f}")
+def spread_of(times: Sequence[float]) -> float:
+    first, _, third = statistics.quantiles(times)
+    return third - first
+
+
+def models_table(measured: Figures, kind: str = "us") -> str:
+    title, form, unit = TITLES[kind]
+    return times_table(title, measured, lambda figure: form.format(figure / unit))
 
 
 def main() -> None:
-    output = results.output_folder(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--match", default="", help="a regular expression that picks models")
+    parser.add_argument("--kernels", action="store_true", help="list the longest kernels beside the products")
+    parser.add_argument("--output", type=Path, default=results.FOLDER, help="a folder for the JSON")
+    arguments = parser.parse_args()
+    names = [name for name in WORKLOADS if re.search(arguments.match, name)]
+    if not names:
+        parser.error(f"--match {arguments.match!r} picks no model")
     results.require_gpu()
-    jobs = list(itertools.product(("Llama", "T5"), ("decode", "training"), NORMS))
-    measured: dict[str, dict[str, float]] = {}
-    with workers(len(jobs)) as submit:
-        for mode in ("eager", "compiled"):
-            for (name, kind, norm), future in [(job, submit(prepare, mode, *job)) for job in jobs]:
-                if future.exception():
-                    print(f"{name} {kind}, {mode}, with the {norm} norm failed: {future.exception()!r:.500}")
-                    continue
-                for how, time in future.result().items():
-                    measured.setdefault(f"{name} {kind}, {how}", {})[norm] = time
-            measured = dict(sorted(measured.items()))
-            path = results.save("models", {"transformers": transformers.__version__, "us": measured}, output)
-    print(models_table(measured), "\nSaved", path)
+    measured: dict[str, Figures] = {}
+    with workers(len(names)) as submit:
+        for name, future in [(name, submit(prepare, name, arguments.kernels)) for name in names]:
+            if future.exception():
+                print(f"{name} failed: {future.exception()!r:.2000}")
+                continue
+            for kind, figures in future.result().items():
+                measured.setdefault(kind, {})[name] = figures
+    print(*(models_table(measured[kind], kind) for kind in TITLES), sep="\n\n")
+    print("Saved", results.save("models", measured, arguments.output))
 
 
 if __name__ == "__main__":

@@ -22,16 +22,16 @@ from . import results
 from .between_gemms import layer_time
 from .block_contenders import called
 from .blocks import ALL_BLOCKS, Block
-from .cases import ALL, FP8_SCALE, HELD_OUT, Case
-from .contenders import CONTENDERS, OURS, Forward, forward_of, prepared
+from .cases import ALL, AWKWARD, FP8_SCALE, HELD_OUT, Case
+from .contenders import NAMES, OURS, Forward, forward_of, prepared
 from .report import Row, case_of, tables
 from .turns import Measurement, workers
 
 PROCESSES = min(15, os.cpu_count() or 1)
-RACES: dict[str, Sequence[Case | Block]] = {"race": ALL, "held-out": HELD_OUT, "blocks": ALL_BLOCKS}
+RACES: dict[str, Sequence[Case | Block]] = {"race": ALL, "held-out": HELD_OUT, "blocks": ALL_BLOCKS, "awkward": AWKWARD}
 ROUNDS = 2  # each contender keeps its faster one: now and then a card is 10% slower for a tenth of a second
 COLOURS = re.compile(r"\x1b\[\d+m")
-# Peers and blocks round in other places, so they are only held to computing the same function: this much relative error.
+# Peers and blocks round in other places, so they only have to compute the same function: this relative error.
 PEER_ERROR, PEER_ERROR_IN_FP8 = 0.03, 0.07
 
 
@@ -145,13 +145,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--match", default="", help="a regular expression that picks cases, such as '^ln '")
     kinds = parser.add_mutually_exclusive_group()
-    kinds.add_argument("--held-out", action="store_true", help="race on widths that the tiling rules never saw")
-    kinds.add_argument("--blocks", action="store_true", help="race norms with their neighbours, and GroupNorm")
-    parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], default=list(CONTENDERS)[1:])
+    for kind, meaning in {
+        "held-out": "widths that the tiling rules never saw",
+        "blocks": "norms with their neighbours, and GroupNorm",
+        "awkward": "odd widths, and the backward along dim=1",
+    }.items():
+        kinds.add_argument(f"--{kind}", dest="kind", action="store_const", const=kind, help=f"race {meaning}")
+    parser.add_argument("--peers", nargs="*", choices=NAMES[1:], default=NAMES[1:])
     parser.add_argument("--workers", type=int, default=PROCESSES)
     parser.add_argument("--output", type=Path, help="a folder for the JSON; a full race goes to perf/results")
     arguments = parser.parse_args()
-    kind = "held-out" if arguments.held_out else "blocks" if arguments.blocks else "race"
+    kind = arguments.kind or "race"
     every_case = RACES[kind]
     cases = [case for case in every_case if re.search(arguments.match, str(case))]
     if not cases:

@@ -11,7 +11,7 @@ from .cases import CORE
 from .contenders import CONTENDERS, OURS
 from .host import host_table
 from .latency import between_gemms_table, latency_table
-from .models import models_table
+from .models import TITLES, models_table
 from .report import Row, case_of, case_table, summary_table
 from .scaling import scaling_table
 
@@ -35,6 +35,8 @@ def recorded_tables() -> dict[str, str]:
         else:
             kind = path.stem.partition("-")[0]
             tables[path.stem] = TIME_TABLES[kind](recorded["us"])
+            if kind == "models":
+                tables |= {f"{path.stem} {key}": models_table(recorded[key], key) for key in TITLES if key in recorded}
             if kind == "latency":
                 tables[f"{path.stem} between GEMMs"] = between_gemms_table(recorded["us"])
     return tables
@@ -68,7 +70,7 @@ def main() -> None:
     for page in PAGES:
         page.write_text(redrawn(page), encoding="utf-8")
     recorded = results.load(results.FOLDER / "race-h200.json")
-    rows = [row for row in recorded["cases"] if case_of(row) in CORE and case_of(row).size != "decode"]
+    rows = [row for row in recorded["cases"] if case_of(row) in CORE and "decode" not in case_of(row).group]
     plot(recorded["card"], rows).savefig(ROOT / "docs/bandwidth.png", dpi=90)
 
 

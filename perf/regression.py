@@ -21,9 +21,9 @@ from cutenorm.tables import table
 from cutenorm.tiling import ceil_div
 
 from . import results
-from .cases import ALL
-from .contenders import OURS, variants_of
-from .race import race
+from .blocks import BLOCKS, GROUP_NORMS
+from .contenders import OURS, main_variants
+from .race import RACES, race
 from .report import Row, case_of, over_copy, summary_table
 
 BASELINE = Path(__file__).parent / "baseline.json"
@@ -33,8 +33,12 @@ Usage = dict[str, Any]
 
 
 def kernel_usage() -> dict[str, Usage]:
-    """For each case, the kernel that takes its time, compiled for sm_90."""
-    variants = {str(case): variants_of(case, Target.named("sm_90"))[case.backward] for case in ALL}
+    """For each case, the kernels that take its time, compiled for sm_90."""
+    variants = {}
+    for case in (*RACES["race"], *BLOCKS, *GROUP_NORMS):
+        for variant in main_variants(case, Target.named("sm_90")):
+            passes = list(getattr(variant.spec, "passes", ()))
+            variants[f"{case}, pass {passes[0] + 1}" if len(passes) == 1 else str(case)] = variant
     used = on_all_cores(resources, list(dict.fromkeys(variants.values())))
     return {name: asdict(used[variant]) for name, variant in variants.items()}
 
@@ -90,11 +94,11 @@ def main() -> None:
     baseline = json.loads(BASELINE.read_bytes())
     passed = compare_usage(usage, baseline["kernels"])
     print(f"The baseline is from CuTe DSL {baseline['compiler']}, and this is {compiler}.")
-    for path in sorted(results.FOLDER.glob("race-*.json")):
+    for path in (path for kind in ("race", "blocks") for path in sorted(results.FOLDER.glob(f"{kind}-*.json"))):
         recorded = results.load(path)
         print(f"\n{recorded_summary(recorded)}")
         if torch.cuda.is_available() and recorded["card"] == torch.cuda.get_device_name():
-            passed &= compare_timings(race(ALL, [OURS]), recorded["cases"])
+            passed &= compare_timings(race(RACES[path.stem.partition("-")[0]], [OURS]), recorded["cases"])
     raise SystemExit(
         0 if passed else "A kernel has regressed. If that is meant, run with --update or record a new race."
     )

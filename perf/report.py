@@ -8,7 +8,7 @@ from cutenorm.tables import table
 
 from .blocks import Block
 from .cases import Case
-from .contenders import CONTENDERS, OURS
+from .contenders import BACKEND, NAMES, OURS
 
 Row = dict[str, Any]
 
@@ -25,7 +25,7 @@ def over_copy(row: Row) -> float:
 
 def lead(row: Row) -> float | None:
     """The best peer's time over ours."""
-    peers = [time for name, time in row["us"].items() if name != OURS]
+    peers = [time for name, time in row["us"].items() if name not in (OURS, BACKEND)]
     return min(peers) / row["us"][OURS] if peers else None
 
 
@@ -35,7 +35,7 @@ def case_table(rows: Sequence[Row]) -> str:
             return f"{row['us'][name] / row['copy_us']:.2f}"
         return "fails" if name in row["failures"] else ""
 
-    names = [name for name in CONTENDERS if any(cell(row, name) for row in rows)]
+    names = [name for name in NAMES if any(cell(row, name) for row in rows)]
     lines = [[case_of(row), f"{row['copy_us']:.1f}", *(cell(row, name) for name in names)] for row in rows]
     if all("with_gemms_us" in row for row in rows):
         lines = [[*line, lead_between_gemms(row["with_gemms_us"])] for line, row in zip(lines, rows, strict=True)]

@@ -1,4 +1,4 @@
-"""Time and workspace as the row count grows tenfold, from one row up: `python -m perf.scaling`."""
+"""Time and workspace as the rows, or GroupNorm's pixels, grow tenfold: `python -m perf.scaling`."""
 
 from itertools import pairwise
 from typing import Any
@@ -9,10 +9,13 @@ from cutenorm.tables import table
 from cutenorm.timing import Call, capture_stream, device_time, input_sets
 
 from . import results
+from .blocks import Block
 from .cases import Case
 from .contenders import call_of
 
 OPS, WIDTH = ("rms", "ln", "add", "rms_bwd", "ln_bwd"), 4096
+# An image of 128 channels with 32 pixels for each row has as many elements.
+IMAGE_OPS, CHANNELS = ("group_norm", "group_norm_last", "group_norm_bwd", "group_norm_last_bwd"), 128
 ROWS = [10**power for power in range(6)]
 Step = dict[str, Any]
 
@@ -26,10 +29,11 @@ def workspace_bytes(call: Call) -> int:
     return memory["requested_bytes.all.peak"] - memory["requested_bytes.all.current"]
 
 
-def measure(case: Case) -> Step:
+def measure(op: str, rows: int) -> Step:
+    case = Case(op, rows, WIDTH) if op in OPS else Block(op, (1, CHANNELS, rows, WIDTH // CHANNELS))
     with torch.cuda.stream(capture_stream()):
         calls = [call_of(case, "cuda") for _ in range(input_sets(case.bytes_moved))]
-        return {"rows": case.rows, "us": round(device_time(calls), 3), "workspace": workspace_bytes(calls[0])}
+        return {"rows": rows, "us": round(device_time(calls), 3), "workspace": workspace_bytes(calls[0])}
 
 
 def scaling_table(measured: dict[str, list[Step]]) -> str:
@@ -45,7 +49,7 @@ def scaling_table(measured: dict[str, list[Step]]) -> str:
 def main() -> None:
     output = results.output_folder(__doc__)
     results.require_gpu()
-    measured = {op: [measure(Case(op, rows, WIDTH)) for rows in ROWS] for op in OPS}
+    measured = {op: [measure(op, rows) for rows in ROWS] for op in OPS + IMAGE_OPS}
     print(scaling_table(measured), "\nSaved", results.save("scaling", {"width": WIDTH, "steps": measured}, output))
 
 

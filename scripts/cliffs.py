@@ -1,4 +1,4 @@
-"""Times the fuzzer's calls, grown to 32 MB or more, beside their formulas in eager torch: `python -m scripts.cliffs`."""
+"""Times the fuzzer's calls, grown to 32 MB or more, beside eager torch's formulas: `python -m scripts.cliffs`."""
 
 import argparse
 import math

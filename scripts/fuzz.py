@@ -1,55 +1,25 @@
 """Checks seeded random calls against float64, with canaries round every tensor: `python -m scripts.fuzz`."""
 
 import argparse
-import math
 import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from multiprocessing import get_context
-from unittest import mock
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from cutenorm.accuracy import Expected, Reference, error_over_bound
+from cutenorm.accuracy import Expected, Reference
 from cutenorm.dtypes import QUANT_MAX, dtype_name
-from cutenorm.runtime import unrolled
 
+from .canaries import guarded_allocations, memory_of, require, require_contract
+from .fuzz_groups import check_groups, draw_groups
 from .seeded_calls import SeededCall, draw, laid_out
 
-CANARY, CANARY_BYTES = 0xFF, 512  # a NaN in every float dtype
 REFERENCE_OPTIONS = ("eps", "weight_offset", "round_to", "residual_dtype", "gate_activation", "gate_first")
-
-
-@contextmanager
-def guarded_allocations() -> Iterator[None]:
-    """The outputs and workspaces of each launch start as NaNs, and lie between bytes that must stay as they are."""
-    buffers, allocate = [], unrolled.empty_strided_cuda
-
-    def guarded(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-        buffers.append(
-            allocate((math.prod(shape) * dtype.itemsize + 2 * CANARY_BYTES,), (1,), torch.uint8).fill_(CANARY)
-        )
-        tensor = torch.empty(0, dtype=dtype, device=buffers[-1].device)
-        return tensor.set_(buffers[-1].untyped_storage(), CANARY_BYTES // dtype.itemsize, shape, strides)
-
-    with mock.patch.object(unrolled, "empty_strided_cuda", guarded):
-        yield
-    for buffer in buffers:
-        require((buffer[:CANARY_BYTES] == CANARY).all() and (buffer[-CANARY_BYTES:] == CANARY).all(), "a stray write")
-
-
-def require(condition: object, complaint: str) -> None:
-    if not condition:
-        raise AssertionError(complaint)
-
-
-def memory_of(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def quantised_results(call: SeededCall, outputs: Sequence[Tensor], y: Expected) -> list[tuple[str, Tensor, Expected]]:
@@ -89,8 +59,7 @@ def check(call: SeededCall, device: str) -> None:
     results = quantised_results(call, outputs, expected["y"]) if is_quantised else []
     results += [(name, result, expected[name]) for name, result in named.items() if name != "y" or not is_quantised]
     for name, result, wanted in results:
-        ratio = error_over_bound(result, wanted)
-        require(ratio <= 1, f"{name} is off by {ratio:.3g} times the bound")
+        require_contract(name, result, wanted)
     for name, tensor in inputs.items():
         if name in written:
             tensor.copy_(old_values[name])
@@ -99,10 +68,11 @@ def check(call: SeededCall, device: str) -> None:
 
 def failure_of(seed: int, device: str) -> str | None:
     torch.set_num_threads(1)
+    call, checker = (draw(seed), check) if seed % 4 else (draw_groups(seed), check_groups)
     try:
-        check(draw(seed), device)
+        checker(call, device)
     except Exception:
-        return f"{draw(seed)}\n{traceback.format_exc()}"
+        return f"{call}\n{traceback.format_exc()}"
     return None
 
 

@@ -49,6 +49,39 @@ def in_place(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tenso
     return x, residual
 
 
+def transposed_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return cutenorm.rmsnorm(x.t(), weight)
+
+
+def rotations(new: Callable[..., Tensor]) -> Iterator[Callable[[], Any]]:
+    """Partners in one thread, in one warp and in another; parts of a head; and positions outside the table."""
+    for tokens, head, size, options in (
+        (700, 128, 128, dict[str, Any]()),
+        (5, 96, 24, {"interleaved": True, "rotary_dim": 48, "rotary_offset": 48, "center": True}),
+        (5, 66, 66, {"across_heads": True}),
+    ):
+        shape = head * 8 if options.get("across_heads") else head
+        norm = partial(cutenorm.qk_norm_rope, cos=new(tokens, size), sin=new(tokens, size), **options)
+        yield partial(train, norm, new(tokens, 8, head), new(tokens, 8, head), new(shape), new(shape))
+    q, k, table = new(6, 4, 64), new(6, 2, 64), new(4, 32)
+    positions = torch.tensor([0, 3, -1, 4, 2**40, 1]).to(q.device)
+    yield partial(cutenorm.qk_norm_rope, q, k, new(64), None, table, table, positions=positions, inplace=True)
+
+
+def group_norms(new: Callable[..., Tensor]) -> Iterator[Callable[[], Any]]:
+    """In a block, in a cluster and in two passes; with pixels that no vector divides; and with many states to merge."""
+    for shape, groups, channels_last in (
+        ((2, 30, 7, 9), 3, False),
+        ((2, 80, 32, 32), 2, False),
+        ((1, 40, 48, 40), 4, True),
+        ((1, 4, 400, 400), 1, False),
+        ((1, 64, 131, 90), 64, True),
+    ):
+        x = new(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else new(*shape)
+        parameters = {"weight": new(shape[1]), "bias": new(shape[1]), "pre_bias": new(*shape[:2])}
+        yield partial(train, partial(cutenorm.group_norm, num_groups=groups, activation="silu"), x, **parameters)
+
+
 def calls(device: str) -> Iterator[Callable[[], Any]]:
     generator = torch.Generator().manual_seed(0)
 
@@ -95,6 +128,9 @@ def calls(device: str) -> Iterator[Callable[[], Any]]:
         yield partial(train, two_norms, *rows_like, new(width), new(2, rows, 1), new(2, 1, 1, dtype=FP32))
     yield partial(add, new(9, 264), new(9, 264), new(264), x_scale=new(264), activation="gelu")
     yield partial(layer, new(7, 512), new(7, 512), new(7, 512))  # parameters for each row, whose gradients need no sum
+    yield partial(train, transposed_norm, new(8192, 24), new(8192))  # through a transposed copy
+    yield from rotations(new)
+    yield from group_norms(new)
     for dtype in (torch.int8, torch.float16, FP32):
         yield from (
             partial(cutenorm.transpose, new(2, height, width, dtype=dtype))

@@ -7,7 +7,9 @@ import sys
 
 import torch
 
+from cutenorm.dtypes import KERNEL_FLOATS
 from cutenorm.tables import table
+from perf.blocks import FORMULAS, Block
 from perf.cases import ALL, Case
 from perf.contenders import call_of
 from perf.results import require_gpu
@@ -37,17 +39,25 @@ def main() -> None:
     steps = parser.add_subparsers(dest="step", required=True)
     steps.add_parser("summarise")
     run = steps.add_parser("run", prog="scripts/profile.sh")
-    run.add_argument("op", choices=sorted({case.op for case in ALL}))
-    run.add_argument("rows", type=int)
-    run.add_argument("width", type=int)
-    run.add_argument("dtype", nargs="?", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+    row_ops = {case.op for case in ALL}
+    run.add_argument("op", choices=sorted(row_ops | {name + way for name in FORMULAS for way in ("", "_bwd")}))
+    run.add_argument("sizes", nargs="+", help=f"of x, and for rows perhaps one of {', '.join(KERNEL_FLOATS)}")
     arguments = parser.parse_args()
     if arguments.step == "summarise":
-        print(summary(list(csv.DictReader(sys.stdin))[-1]))
+        print(*map(summary, list(csv.DictReader(sys.stdin))[1:]), sep="\n\n")  # the first line holds the units
         return
+    sizes, dtype = arguments.sizes, "bfloat16"
+    if arguments.op in row_ops and sizes[-1] in KERNEL_FLOATS:
+        *sizes, dtype = sizes
+    if not all(size.isdecimal() for size in sizes) or (arguments.op in row_ops and len(sizes) != 2):
+        run.error(f"{arguments.op} takes {'ROWS WIDTH [DTYPE]' if arguments.op in row_ops else 'the sizes of x'}")
     require_gpu()
-    call_of(Case(arguments.op, arguments.rows, arguments.width, arguments.dtype), "cuda")()
-    torch.cuda.synchronize()
+    shape = tuple(map(int, sizes))
+    case = Case(arguments.op, shape[0], shape[1], dtype) if arguments.op in row_ops else Block(arguments.op, shape)
+    call = call_of(case, "cuda")
+    with torch.cuda.profiler.profile():
+        call()
+        torch.cuda.synchronize()
 
 
 if __name__ == "__main__":

@@ -1,29 +1,37 @@
-"""Patches every norm class of the installed transformers, and checks each against its original.
+"""Patches every norm class of transformers, diffusers or timm, and checks each against its original.
 
 `python -m scripts.sweep_transformers` prints the counts and why the rest was skipped, and fails on a wrong match.
 """
 
+import argparse
 import copy
 import importlib
 import inspect
 import itertools
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-import transformers
 from torch import Tensor, nn
 from tqdm import tqdm
 
 import cutenorm
+from cutenorm.ops import cpu
 from cutenorm.tables import table
 
 WIDTH, HEADS = 96, 4
+# Where each library defines its layers.
+LIBRARIES = {"transformers": "models/*/modeling_*.py", "diffusers": "models/**/*.py", "timm": "[lm]*/*.py"}
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-SHAPES = [(2, 7, WIDTH), (11, WIDTH), (2, 7, HEADS, WIDTH), (2, WIDTH, 5, 3), (2, WIDTH, 9), (2, WIDTH, 3, 4, 5)]
+# 64 rows: on a CPU, torch's 16-bit rsqrt rounds twice for the elements that fill no vector.
+SHAPES = [(2, 32, WIDTH), (64, WIDTH), (2, 8, HEADS, WIDTH), (2, WIDTH, 8, 4), (2, WIDTH, 32), (2, WIDTH, 2, 4, 4)]
+UNCHECKED = "unchecked: this script has no input for which cutenorm stands in"
 ARGUMENTS = {
     "eps": 1e-5,
     "group_size": WIDTH // HEADS,
@@ -43,11 +51,11 @@ class AnyConfig:
         return 1e-5 if "eps" in name else WIDTH
 
 
-def norm_classes() -> Iterator[type]:
-    root = Path(transformers.__file__).parent
-    for file in sorted(root.glob("models/*/modeling_*.py")):
-        if names := re.findall(r"^class (\w*Norm\w*)\(", file.read_text(encoding="utf-8"), re.MULTILINE):
-            module = importlib.import_module(f"transformers.models.{file.parent.name}.{file.stem}")
+def norm_classes(library: str) -> Iterator[type]:
+    root = Path(str(importlib.import_module(library).__file__)).parent
+    for file in sorted(root.glob(LIBRARIES[library])):
+        if names := re.findall(r"^class (\w*[nN]orm\w*)\(", file.read_text(encoding="utf-8"), re.MULTILINE):
+            module = importlib.import_module(".".join([library, *file.relative_to(root).with_suffix("").parts]))
             yield from (kind for name in names if issubclass(kind := getattr(module, name), nn.Module))
 
 
@@ -75,11 +83,11 @@ def disagreement(theirs: Tensor, ours: Tensor, exact_rounding: bool, tolerance: 
     return "other rounding" if exact_rounding and (ours != theirs).float().mean() > 0.01 else None
 
 
-def check(original: nn.Module, patched: nn.Module, keeps_rounding: bool) -> str | None:
+def check(original: nn.Module, patched: nn.Module) -> str | None:
     """Tries shapes, scales and dtypes that `patch` did not, wherever the original takes them."""
-    count, compared = min(2, len(inspect.signature(original.forward).parameters)), 0
-    for shape, (x_dtype, weight_dtype) in itertools.product(
-        SHAPES, [(FP32, FP32), (BF16, BF16), (FP16, FP16), (FP32, BF16), (BF16, FP32)]
+    most, stood_in = min(2, len(inspect.signature(original.forward).parameters)), 0
+    for shape, (x_dtype, weight_dtype), count in itertools.product(
+        SHAPES, [(FP32, FP32), (BF16, BF16), (FP16, FP16), (FP32, BF16), (BF16, FP32)], range(1, most + 1)
     ):
         arguments = [(torch.randn(shape) + 1).to(x_dtype) for _ in range(count)]
         exact = x_dtype == weight_dtype == FP32
@@ -87,14 +95,16 @@ def check(original: nn.Module, patched: nn.Module, keeps_rounding: bool) -> str 
         theirs, ours = (copy.deepcopy(module).to(weight_dtype) for module in (original, patched))
         try:
             wanted = theirs(*arguments)
-        except (RuntimeError, ValueError, IndexError, AssertionError):
+        except Exception:  # it takes no such call
             continue
-        if wanted.shape == shape:
-            compared += 1
-            same_bits = keeps_rounding and x_dtype == weight_dtype != FP32
-            if problem := disagreement(wanted, ours(*arguments), same_bits, 1e-5 if exact else 0.02):
+        with mock.patch.object(cpu, "node_values", wraps=cpu.node_values) as evaluations:
+            actual = ours(*arguments)
+        stood_in += evaluations.call_count
+        listed = ([each] if isinstance(each, Tensor) else each for each in (actual, wanted))
+        for own, other in zip(*listed, strict=True):
+            if problem := disagreement(other, own, other.dtype != FP32, 1e-5 if exact else 0.02):
                 return f"{problem} for {shape} of {x_dtype} with {weight_dtype} parameters"
-    return None if compared else "no input fits it"
+    return None if stood_in else UNCHECKED
 
 
 def outcome(kind: type) -> str:
@@ -107,27 +117,31 @@ def outcome(kind: type) -> str:
     entry = report.entries[0]
     if not entry.variant:
         return "skipped: " + ("only its inner norms are replaced" if report.replaced else entry.notes.split(":")[0])
-    with torch.no_grad():
-        problem = check(original, patched, "rounds other steps" not in entry.notes)
-    return (
-        f"WRONG: {problem}"
-        if problem
-        else "replaced" + ", gated" * ("gate" in entry.variant) + ", channels first" * ("dim=" in entry.variant)
-    )
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        problem = check(original, patched)
+    if problem == UNCHECKED:
+        return UNCHECKED
+    words = {"gate": "gated", "dim=": "channels first", "group_norm": "in groups"}
+    kinds = [words[word] for word in words if word in entry.variant]
+    return f"WRONG: {problem}" if problem else ", ".join(["replaced", *kinds])
 
 
-def sweep() -> dict[str, list[str]]:
+def sweep(library: str = "transformers") -> dict[str, list[str]]:
     torch.manual_seed(0)
     outcomes = defaultdict(list)
-    for kind in tqdm(list(norm_classes()), unit="class", disable=None):
+    for kind in tqdm(list(norm_classes(library)), unit="class", disable=None):
         outcomes[outcome(kind)].append(kind.__name__)
     return dict(sorted(outcomes.items()))
 
 
 def main() -> None:
-    outcomes = sweep()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--library", choices=LIBRARIES, default="transformers")
+    library = parser.parse_args().library
+    outcomes = sweep(library)
     rows = [[len(names), result, ", ".join(names[:3])] for result, names in outcomes.items()]
-    print(f"transformers {transformers.__version__}\n{table(['Classes', 'Outcome', 'For example'], rows)}")
+    print(f"{library} {metadata.version(library)}\n{table(['Classes', 'Outcome', 'For example'], rows)}")
     raise SystemExit(any(result.startswith("WRONG") for result in outcomes))
 
 

@@ -1,12 +1,21 @@
 """torch.compile(backend="cutenorm")."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
+import cutenorm
+from cutenorm.formula.text import from_text
 from cutenorm.integrations import backend
+from cutenorm.spec import Target
+from perf.blocks import BLOCKS, GROUP_NORMS, Block
 
-from .helpers import BF16, FP32, inputs, python
+from .helpers import BF16, FP32, inputs, kernels_of, python, randn
 
 
 def moment(x):
@@ -51,69 +60,94 @@ def view_written_between(x, r, w, b):
     return h * rstd * w
 
 
-# Each function, and the ops that it must end up with.
+def written_later(x, r, w, b):
+    total = x + r
+    y = F.layer_norm(total * 2, (64,)) @ w
+    return y, total.add_(y[..., None])
+
+
+def adds_in_place(x, r, w, b):
+    h = F.linear(x, w[:, None] * b)
+    h += r
+    return F.silu(F.layer_norm(h, (64,), w, b), inplace=True)
+
+
+def gate_needs_the_sum(x, r, w, b):
+    total = x + r
+    return llama(total, r, w, b) * F.linear(total, w[:, None] * b)
+
+
+# Each function, and how many operands each of our calls must have.
 FUNCTIONS = {
-    "llama": (llama, ["rmsnorm"]),
-    "power operator": (lambda x, r, w, b: x * ((x**2).mean(dim=-1, keepdim=True) + 1e-6).rsqrt() * w, ["rmsnorm"]),
-    "product": (lambda x, r, w, b: w * (x / torch.sqrt(1e-6 + torch.mean(x * x, -1, True))), ["rmsnorm"]),
-    "square": (lambda x, r, w, b: x * torch.pow(x.square().mean([2], keepdim=True) + 1e-6, -0.5), ["rmsnorm"]),
-    "t5": (lambda x, r, w, b: w * (x * torch.rsqrt(moment(x.float()) + 1e-6)).to(w.dtype), ["rmsnorm"]),
-    "gemma": (
-        lambda x, r, w, b: (x.float() * torch.rsqrt(moment(x.float()) + 1e-6) * (1 + w.float())).type_as(x),
-        ["rmsnorm"],
-    ),
-    "channels": (lambda x, r, w, b: (h := x.mT) / (h.pow(2).mean(1, True) + 1e-6).sqrt() * w[:, None], ["rmsnorm"]),
-    "residual": (residual, ["add_rmsnorm"]),
-    "sum used first": (sum_used_first, ["rmsnorm"]),
-    "centred": (centred, ["layernorm"]),
-    "variance": (
-        lambda x, r, w, b: (x - x.mean(-1, True)) * (x.var(-1, keepdim=True, unbiased=False) + 1e-5).rsqrt(),
-        ["layernorm"],
-    ),
-    "functional": (lambda x, r, w, b: F.layer_norm(x, (64,), w, b), ["layer_norm"]),
+    "llama": (llama, [2]),
+    "power operator": (lambda x, r, w, b: x * ((x**2).mean(dim=-1, keepdim=True) + 1e-6).rsqrt() * w, [2]),
+    "product": (lambda x, r, w, b: w * (x / torch.sqrt(1e-6 + torch.mean(x * x, -1, True))), [2]),
+    "square": (lambda x, r, w, b: x * torch.pow(x.square().mean([2], keepdim=True) + 1e-6, -0.5), [1]),
+    "t5": (lambda x, r, w, b: w * (x * torch.rsqrt(moment(x.float()) + 1e-6)).to(w.dtype), [2]),
+    "gemma": (lambda x, r, w, b: (x.float() * torch.rsqrt(moment(x.float()) + 1e-6) * (1 + w.float())).type_as(x), [2]),
+    "channels": (lambda x, r, w, b: (h := x.mT) / (h.pow(2).mean(1, True) + 1e-6).sqrt() * w[:, None], [2]),
+    "residual": (residual, [3]),
+    "centred": (centred, [3]),
+    "unbiased variance": (lambda x, r, w, b: (x - x.mean(-1, True)) * (x.var(-1, keepdim=True) + 1e-5).rsqrt(), [1]),
+    "functional": (lambda x, r, w, b: F.layer_norm(x, (64,), w, b), [3]),
+    "two norms": (lambda x, r, w, b: llama(r + llama(x, r, w, b), r, b, w), [4]),
+    "statistic used elsewhere": (statistic_used_elsewhere, [2]),
+    "in place": (adds_in_place, [4]),
+    "checkpointed": (lambda *tensors: checkpoint(residual, *tensors, use_reentrant=False), [3]),
+    # Inductor has these in one kernel, and we would need two.
+    "a step that we lack, before": (lambda x, r, w, b: llama(x.sin(), r, w, b), []),
+    "a step that we lack, after": (row_used_elsewhere, []),
+    "a step that we lack, beside": (sum_used_first, []),
     "another power": (lambda x, r, w, b: x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 1e-6) * w, []),
-    "eps outside the root": (lambda x, r, w, b: x / (moment(x).sqrt() + 1e-6) * w, []),
-    "another tensor's moment": (lambda x, r, w, b: x * torch.rsqrt(moment(r) + 1e-6) * w, []),
-    "unbiased variance": (lambda x, r, w, b: (x - x.mean(-1, True)) * (x.var(-1, keepdim=True) + 1e-5).rsqrt(), []),
-    "only the moment is centred": (lambda x, r, w, b: x * torch.rsqrt(moment(x - x.mean(-1, True)) + 1e-6), []),
-    "statistic used elsewhere": (statistic_used_elsewhere, []),
-    "row used elsewhere": (row_used_elsewhere, []),
+    "no norm": (lambda x, r, w, b: (x - x.mean(-1, True)).pow(2), []),
     "view written between": (view_written_between, []),
+    "written later": (written_later, []),
+    "a gate that needs the sum": (gate_needs_the_sum, [3]),
 }
 
 
-def ours_in(graph):
-    targets = [node.target for node in graph.nodes if node.op == "call_function"]
-    return [target.__name__.split(".")[0] for target in targets if "cutenorm" in f"{target.__module__}"]
+def fusing_backend(formulas, inner="aot_eager"):
+    """It lists the formulas that it has put in."""
+
+    def compile_graph(module, examples):
+        backend.replace_norms(module)
+        for graph in (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)):
+            calls = graph.find_nodes(op="call_function", target=torch.ops.cutenorm._call.default)
+            formulas.extend(from_text(node.args[2]) for node in calls)
+        return torch._dynamo.lookup_backend(inner)(module, examples)
+
+    return compile_graph
 
 
-@pytest.fixture
-def graphs(monkeypatch):
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
     torch.compiler.reset()
-    seen, replace = [], backend.replace_norms
-    monkeypatch.setattr(backend, "replace_norms", lambda module: (replace(module), seen.append(module.graph)))
-    return seen
 
 
-def tensors_for(device, dtype):
-    return [
-        tensor.requires_grad_()
-        for tensor in inputs((3, 5), 64, device, dtype, ("x", "residual", "weight", "bias")).values()
-    ]
+def tensors_for(device, dtype, rows=(3, 5)):
+    given = inputs(rows, 64, device, dtype, ("x", "residual", "weight", "bias"))
+    return [tensor.requires_grad_() for tensor in given.values()]
+
+
+def with_gradients(results, leaves):
+    results = [results] if isinstance(results, torch.Tensor) else list(results)
+    incoming = [torch.arange(each.numel()).view(each.shape).sin().to(each) for each in results]
+    return [*results, *torch.autograd.grad(results, leaves, incoming, materialize_grads=True)]
+
+
+def assert_near(actual, wanted, tolerance):
+    for ours, theirs in zip(actual, wanted, strict=True):
+        assert ours.dtype == theirs.dtype and (ours - theirs).float().norm() <= tolerance * theirs.float().norm()
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_what_is_matched(graphs, name):
-    function, wanted = FUNCTIONS[name]
-    tensors = tensors_for("cpu", FP32)
-    actual = torch.compile(
-        function, fullgraph=True, backend=lambda module, _: (backend.replace_norms(module), module)[1]
-    )(*tensors)
-    assert ours_in(graphs[0]) == wanted
-    assert not wanted or not [
-        node for node in graphs[0].nodes if "sqrt" in str(node.target) or "mean" in str(node.target)
-    ]
+def test_what_is_fused(name):
+    (function, wanted), tensors = FUNCTIONS[name], tensors_for("cpu", FP32)
+    actual = torch.compile(function, fullgraph=True, backend=fusing_backend(formulas := []))(*tensors)
+    assert [len(formula.operands) for formula in formulas] == wanted
     torch.testing.assert_close(actual, function(*tensors))
+    if wanted:
+        assert_near(with_gradients(actual, tensors), with_gradients(function(*tensors), tensors), 1e-5)
 
 
 class Layer(torch.nn.Module):
@@ -124,22 +158,116 @@ class Layer(torch.nn.Module):
     def forward(self, x, r, w, b):
         total = x + r
         h = total.float()
-        return w * (h * torch.rsqrt(moment(h) + self.eps)).to(x.dtype), total
+        y = w * (h * torch.rsqrt(moment(h) + self.eps)).to(x.dtype)
+        return y.view(h.shape[0] * h.shape[1], -1) * b, total
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_through_inductor_with_the_originals_rounding(device, graphs, dynamic):
-    tensors = tensors_for(device, BF16)
-    actual, wanted = (
-        torch.compile(Layer(), backend="cutenorm", dynamic=dynamic, fullgraph=True)(*tensors),
-        Layer()(*tensors),
-    )
-    assert ours_in(graphs[-1]) == ["add_rmsnorm"]
-    assert torch.equal(actual[1], wanted[1]) and (actual[0] == wanted[0]).float().mean() > 0.99
-    for ours, theirs in zip(
-        *(torch.autograd.grad(y, tensors[:3], [tensors[0].detach()] * 2) for y in (actual, wanted)), strict=True
-    ):
-        assert (ours - theirs).float().norm() < 2**-7 * theirs.float().norm()
+@pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
+def test_through_inductor_with_the_originals_rounding(device, options):
+    compiled = torch.compile(Layer(), backend="cutenorm", fullgraph=True, **options)
+    for index, rows in enumerate([(3, 5), (7, 9) if "dynamic" in options else (3, 5), (3, 5)]):
+        tensors = tensors_for(device, BF16, rows)
+        with torch._dynamo.config.patch(error_on_recompile=index > 0):
+            actual, wanted = (with_gradients(each(*tensors), tensors) for each in (compiled, Layer()))
+        assert torch.equal(actual[1], wanted[1]) and (actual[0] == wanted[0]).float().mean() > 0.99
+        assert_near(actual, wanted, 2**-7)
+
+
+def smaller(block):
+    kept = 1 if block.norm.startswith(("group", "channel")) else len(block.shape) - 1
+    return Block(block.norm, tuple(size if axis == kept else min(size, 8) for axis, size in enumerate(block.shape)))
+
+
+@pytest.mark.parametrize("block", list({each.norm: smaller(each) for each in BLOCKS + GROUP_NORMS}.values()), ids=str)
+def test_each_of_the_races_blocks_is_one_call(device, block):
+    tensors = list(block.inputs(device).values())
+    actual = torch.compile(block.function, backend=fusing_backend(formulas := []), fullgraph=True)(*tensors)
+    assert len(formulas) == 1
+    if block.norm != "post_norm":
+        wanted = block.function(*tensors)
+        assert_near(*([each] if isinstance(each, torch.Tensor) else each for each in (actual, wanted)), 2**-7)
+
+
+SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 100, "head_dim": 32}
+
+
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize("kind", ["Qwen3Config", "Gemma3TextConfig"])
+def test_a_layer_takes_three_launches(device, kind, patched):
+    config = getattr(transformers, kind)(**SIZES, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
+    model, tokens = transformers.AutoModel.from_config(config).to(device), torch.randint(100, (2, 9), device=device)
+    wanted = with_gradients(model(tokens)[0], leaves := list(model.parameters()))
+    assert not patched or cutenorm.patch(model).replaced
+    compiled = torch.compile(model, backend=fusing_backend(formulas := []), fullgraph=True)
+    assert_near(with_gradients(compiled(tokens)[0], leaves), wanted, 1e-4)
+    assert [len(formula.parts) for formula in formulas] == [2, 1, 1] * 2  # the very first norm joins the embedding
+
+
+class Residual(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (torch.nn.Conv2d(32, 32, 3, padding=1) for _ in range(3))
+        self.norms = torch.nn.ModuleList([torch.nn.GroupNorm(4, 32), torch.nn.GroupNorm(4, 32), torch.nn.LayerNorm(32)])
+
+    def forward(self, x, embedding):
+        x = self.first(x)
+        x = x + self.second(F.silu(self.norms[0](x + embedding[:, :, None, None])))
+        y = self.third(self.norms[1](x)).permute(0, 2, 3, 1)
+        return self.norms[2](y), self.norms[1](x).view(len(x), 32, -1)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_group_norms_between_convolutions(device, channels_last, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = Residual().to(device, memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    given = [randn(*shape, device=device, dtype=FP32, grad=True) for shape in ((2, 32, 12, 10), (2, 32))]
+    compiled = torch.compile(model, backend="cutenorm", fullgraph=True, options={"force_layout_optimization": True})
+    leaves = [*given, *model.parameters()]
+    actual, (forward, _) = run_and_get_code(lambda: with_gradients(compiled(*given), leaves))
+    assert_near(actual, with_gradients(model(*given), leaves), 1e-4)
+    assert forward.count("cutenorm_calls.formula(") >= 3
+
+
+def test_under_autocast_the_norm_stores_what_the_gemm_reads(device):
+    model, x = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 8)).to(device), torch.randn(32, 64)
+    with torch.autocast(device, BF16):
+        actual = torch.compile(model, backend=fusing_backend(formulas := []))(x.to(device))
+        assert_near([actual], [model(x.to(device))], 2**-8)
+    assert [output.dtype for output in formulas[0].outputs] == ["bfloat16"]
+
+
+def test_the_log_says_what_was_fused_and_why_not_more(caplog):
+    def function(x, r, w, b):
+        return F.layer_norm(x + r, (64,)) @ w, F.rms_norm(x.sin(), (64,))
+
+    with caplog.at_level(logging.INFO, "cutenorm"):
+        torch.compile(function, backend=fusing_backend([]))(*tensors_for("cpu", FP32))
+    fused, left = [record.message for record in caplog.records if record.name == "cutenorm"]
+    assert "add, layer_norm" in fused and "matmul needs its result" in fused and "fewer bytes" in left
+
+
+def test_a_formula_whose_kernel_spills_is_left(monkeypatch, caplog):
+    monkeypatch.setattr(backend, "target_of", lambda device: Target.named("sm_90"))
+
+    def function(x, *gains):
+        y = F.layer_norm(x, x.shape[-1:])
+        for gain in gains:
+            y = F.gelu(y * gain)
+        return y
+
+    for width, count, wanted in ((1024, 1, 1), (16384, 6, 0)):
+        tensors = [torch.randn(shape).bfloat16().requires_grad_() for shape in [(64, width), *[(width,)] * count]]
+        with caplog.at_level(logging.INFO, "cutenorm"):
+            torch.compile(function, backend=fusing_backend(formulas := []), dynamic=False)(*tensors)
+        assert len(formulas) == wanted
+    assert "would spill" in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_block_through_inductor_launches_our_kernel_alone():
+    tensors = [each.detach() for each in tensors_for("cuda", BF16)]
+    compiled = torch.compile(residual, backend="cutenorm")
+    assert ["cutenorm" in name for name in kernels_of(lambda: compiled(*tensors))] == [True]
 
 
 @pytest.mark.parametrize("imports", ["torch._dynamo, cutenorm", "cutenorm, torch._dynamo"])

@@ -170,7 +170,7 @@ def test_a_bad_config_names_the_cause(tmp_path, text, message):
 
 def test_the_main_job():
     output = python(None, "-m", "cutenorm")
-    assert output.startswith("cutenorm works on") and output.count("against float64: ok") == 2
+    assert output.startswith("cutenorm works on") and output.count("against float64: ok") == 3
     assert "Copy, us" in output if torch.cuda.is_available() else "No CUDA GPU" in output and "Load bits" in output
 
 

@@ -16,6 +16,11 @@ def test_random_calls(device, seed):
     fuzz.check(draw(seed), device)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_random_group_norms(device, seed):
+    fuzz.check_groups(fuzz.draw_groups(seed), device)
+
+
 @pytest.mark.parametrize(
     ("message", "fault"),
     [

@@ -9,6 +9,10 @@ import cutenorm
 from cutenorm.accuracy import Reference, expected_in_groups
 from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
+from cutenorm.timing import capture_stream
+from perf.blocks import Block
+from perf.busy_card import time_beside
+from perf.contenders import call_of
 
 from .helpers import BF16, DTYPES, FP16, FP32, assert_within_contract, kernels_of, laid_out, randn
 
@@ -216,3 +220,13 @@ def test_more_than_2_to_the_32_elements(shape, layout):
             assert_within_contract(part, expected[name], name)
     wanted = expected["dweight"].value * repeats[0] * repeats[2]
     torch.testing.assert_close(results["dweight"].double(), wanted, rtol=2**-8, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(8, 256, 64, 64), (2, 320, 128, 128)], ids=["in clusters", "spread"])
+def test_it_ends_while_another_stream_holds_half_of_the_sms(shape):
+    """The holder lets go after four seconds, so a block that waited for it would show in the time."""
+    held = torch.cuda.get_device_properties().multi_processor_count // 2
+    with torch.cuda.stream(capture_stream()):
+        calls = [call_of(Block(op, shape), "cuda") for op in ("group_norm_last", "group_norm_last_bwd")]
+        assert max(time_beside(calls, held)) < 1e6

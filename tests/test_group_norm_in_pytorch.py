@@ -1,6 +1,7 @@
 """GroupNorm with the rest of PyTorch, as a drop-in, and through `fuse`."""
 
 import io
+import json
 
 import pytest
 import torch
@@ -10,10 +11,24 @@ import cutenorm
 from cutenorm import FusionError, fuse
 from cutenorm.fusion import fused
 
-from .helpers import BF16, DTYPES, FP32, kernels_of, randn
+from .helpers import BF16, DTYPES, FP32, kernels_of, python, randn
 from .test_fuse import assert_like_eager, gradients
 from .test_group_norm import FORMATS, in_format
 from .test_pytorch import outputs_and_gradients
+
+# In another process, because importing torch's test suite changes its global settings.
+OPINFO_SAMPLES = """
+    import inspect, json, torch
+    from torch.testing._internal.common_methods_invocations import op_db
+    (info,) = [each for each in op_db if each.name == "nn.functional.group_norm"]
+    found = []
+    for sample in info.sample_inputs("cpu", torch.float32):
+        bound = inspect.signature(torch.nn.functional.group_norm).bind(sample.input, *sample.args, **sample.kwargs)
+        bound.apply_defaults()
+        x, groups, weight, bias, eps = bound.args
+        found.append([x.shape, groups, [weight is not None, bias is not None], eps])
+    print(json.dumps(found))
+"""
 
 
 def tensors_for(device, dtype=FP32, samples=3, side=6, layout="contiguous"):
@@ -49,6 +64,28 @@ def test_the_module_is_torchs_under_autocast_too(device, affine):
         torch.testing.assert_close(*(module(x.bfloat16()) for module in modules))
     with pytest.raises(RuntimeError, match=r"num_groups.*input"):
         modules[0](x[:, :23])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_torchs_own_samples(device, dtype):
+    samples = json.loads(python(OPINFO_SAMPLES).splitlines()[-1])
+    assert len(samples) > 10
+    for shape, groups, has_parameters, eps in samples:
+        x = randn(*shape, device=device, dtype=dtype, grad=True)
+        given = [
+            x,
+            *(randn(shape[1], device=device, dtype=dtype, grad=True) if has else None for has in has_parameters),
+        ]
+        exact = [None if each is None else each.detach().double().requires_grad_() for each in given]
+        y = cutenorm.nn.functional.group_norm(x, groups, *given[1:], eps)
+        wanted, dy = F.group_norm(exact[0], groups, *exact[1:], eps), torch.randn_like(y)
+        torch.testing.assert_close(y, wanted.to(dtype), equal_nan=True)
+        if wanted.isfinite().all() and x.numel():
+            y.backward(dy), wanted.backward(dy.double())
+            pairs = [
+                (own.grad, other.grad.to(dtype)) for own, other in zip(given, exact, strict=True) if own is not None
+            ]
+            torch.testing.assert_close(*zip(*pairs, strict=True))
 
 
 @pytest.mark.parametrize("layout", FORMATS)

@@ -1,6 +1,7 @@
 """Real activations, real weights, and transformers' models."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from cutenorm.accuracy import Reference
 from scripts import sweep_transformers
 
 from .helpers import BF16, DTYPES, FP32, ROOT, assert_within_contract, check, kernels_of
+from .test_backend import fusing_backend
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ACTIVATIONS = load_file(ROOT / "tests/data/activations.safetensors")
 TEXT = {
     "hidden_size": 128,
@@ -48,23 +51,37 @@ def test_real_activations(device, norm, dtype):
     assert_within_contract(y, Reference(False, 1e-6).expected({name: tensors[name] for name in ("x", "weight")})["y"])
 
 
+def pretrained(kind, name):
+    try:
+        return getattr(transformers, kind).from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error!r:.100}")
+
+
 @pytest.mark.parametrize(
     ("name", "kind", "norms"),
     [("google-t5/t5-small", "AutoModelForSeq2SeqLM", 32), ("openai-community/gpt2", "AutoModelForCausalLM", 25)],
 )
-def test_patched_pretrained_models_generate_the_same_tokens(name, kind, norms):
-    try:
-        model, tokenizer = (
-            getattr(transformers, kind).from_pretrained(name),
-            transformers.AutoTokenizer.from_pretrained(name),
-        )
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error!r:.100}")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    prompt = tokenizer("translate English to German: The house is wonderful, and", return_tensors="pt").to(device)
-    before = model.to(device).generate(**prompt, max_new_tokens=20, do_sample=False)
+def test_patched_and_compiled_pretrained_models_generate_the_same_tokens(name, kind, norms):
+    model, tokenizer = pretrained(kind, name).to(DEVICE), pretrained("AutoTokenizer", name)
+    prompt = tokenizer("translate English to German: The house is wonderful, and", return_tensors="pt").to(DEVICE)
+    generate = partial(model.generate, **prompt, max_new_tokens=20, do_sample=False)
+    before = generate()
     assert len(cutenorm.patch(model).replaced) == norms
-    assert torch.equal(model.generate(**prompt, max_new_tokens=20, do_sample=False), before)
+    assert torch.equal(generate(), before)
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, backend=fusing_backend(fused := []), dynamic=True)
+    assert torch.equal(generate(), before) and fused
+
+
+def test_patched_and_compiled_dinov2_keeps_its_features():
+    model, pixels = pretrained("AutoModel", "facebook/dinov2-small").to(DEVICE), torch.randn(2, 3, 56, 56).to(DEVICE)
+    with torch.no_grad():
+        wanted = model(pixels).last_hidden_state
+        assert len(cutenorm.patch(model).replaced) == 25
+        for each in (model, torch.compile(model, backend=fusing_backend(fused := []))):
+            assert (each(pixels).last_hidden_state - wanted).norm() < 1e-5 * wanted.norm()
+    assert len(fused) == 24
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -115,8 +132,9 @@ def test_a_per_head_class(device):
     torch.testing.assert_close(ours(x), theirs(x))
 
 
-def test_the_sweep_of_transformers_replaces_most_norms_and_none_wrongly():
-    outcomes = sweep_transformers.sweep()
+@pytest.mark.parametrize(("library", "least"), [("transformers", 235), ("diffusers", 19), ("timm", 25)])
+def test_the_sweep_replaces_most_norms_and_none_wrongly(library, least):
+    pytest.importorskip(library)
+    outcomes = sweep_transformers.sweep(library)
     assert not [outcome for outcome in outcomes if outcome.startswith("WRONG")]
-    assert sum(len(names) for outcome, names in outcomes.items() if outcome.startswith("replaced")) >= 190
-    assert len(outcomes["replaced, gated"]) >= 10
+    assert sum(len(names) for outcome, names in outcomes.items() if outcome.startswith("replaced")) >= least

@@ -55,19 +55,31 @@ VARIANTS = {
     gemma: "rmsnorm(eps=1e-05, weight_offset=1)",
     centred: "layernorm(eps=1e-12, bias)",
 }
-NEAR_MISSES = {
+OTHER_FORMULAS = {
     "eps outside the root": lambda m, x: m.scale * x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-6),
     "unbiased variance": lambda m, x: (
         m.scale * (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-6).sqrt()
     ),
-    "a sum, not a mean": lambda m, x: m.scale * x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + 1e-6),
-    "a clamp out of the probes' reach": lambda m, x: m.scale * unit(x.clamp(-1e9, 1e9)),
+    "an L2 norm": lambda m, x: m.scale * x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + 1e-6),
+    "a clamp": lambda m, x: m.scale * unit(x.clamp(-1, 1)),
+    "a stopped gradient": lambda m, x: m.scale * x * torch.rsqrt(x.detach().pow(2).mean(-1, keepdim=True) + 1e-6),
+    "the weight before the norm": lambda m, x: unit(m.scale * x),
+    "an activation": lambda m, x: F.silu(F.normalize(x, dim=-1) * m.scale),
+    "one gain for all columns": lambda m, x: m.scale[:1] * unit(x),
+}
+
+
+def remembers(m, x):
+    m.last = unit(x)
+    return m.last
+
+
+NOT_EXACTLY = {
     "a branch on the data": lambda m, x: x if x.sum() > 1e30 else m.scale * unit(x),
     "dropout": lambda m, x: F.dropout(m.scale * unit(x), 0.01, m.training),
-    "a stopped gradient": lambda m, x: m.scale * x * torch.rsqrt(x.detach().pow(2).mean(-1, keepdim=True) + 1e-6),
     "a write to x": lambda m, x: m.scale * unit(x.mul_(1.0)),
-    "all axes but the first": lambda m, x: m.scale * unit(x, dim=tuple(range(1, x.dim()))),
-    "the weight before the norm": lambda m, x: unit(m.scale * x),
+    "a side effect": remembers,
+    "a branch on the need for gradients": lambda m, x: unit(x) if x.requires_grad else x,
 }
 
 
@@ -75,6 +87,15 @@ def patched_pair(module, device, dtype=BF16):
     module = module.to(device, dtype)
     ours = copy.deepcopy(module)
     return module, ours, cutenorm.patch(ours)
+
+
+def runs_ours(y):
+    pending, names = [y.grad_fn], []
+    while pending:
+        if node := pending.pop():
+            names.append(node.name())
+            pending += [source for source, _ in node.next_functions]
+    return "DirectNormBackward" in names
 
 
 def assert_same_maths(ours, theirs):
@@ -123,9 +144,18 @@ def test_autocast(device, make, weight_dtype):
         assert_same_maths(ours(x), theirs(x))
 
 
-@pytest.mark.parametrize("name", NEAR_MISSES)
-def test_near_misses_are_left_alone(name):
-    model, state = nn.ModuleDict({"norm": Written(NEAR_MISSES[name])}), torch.get_rng_state()
+@pytest.mark.parametrize("name", OTHER_FORMULAS)
+@pytest.mark.filterwarnings("error:cutenorm leaves")
+def test_other_formulas_keep_their_own_maths(device, name):
+    theirs, ours, report = patched_pair(Written(OTHER_FORMULAS[name]), device)
+    x = randn(4, 64, WIDTH, device=device)
+    assert len(report.replaced) == 1 and runs_ours(ours(x))
+    assert_same_maths(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize("name", NOT_EXACTLY)
+def test_what_cannot_be_matched_exactly_is_left_alone(name):
+    model, state = nn.ModuleDict({"norm": Written(NOT_EXACTLY[name])}), torch.get_rng_state()
     report = cutenorm.patch(model)
     assert not report.replaced and report.skipped[0].notes in str(report)
     assert type(model.norm) is Written and torch.equal(torch.get_rng_state(), state)
@@ -134,17 +164,17 @@ def test_near_misses_are_left_alone(name):
 def test_other_kinds_of_module_are_left_alone():
     others = [nn.BatchNorm2d(8), nn.GroupNorm(1, 8), nn.LazyLinear(4), nn.Softmax(-1), nn.Dropout(), nn.LSTM(4, 4)]
     report = cutenorm.patch(nn.Sequential(*others, nn.LayerNorm(8, bias=False), nn.LayerNorm((8, 4, 4))))
-    assert [entry.name for entry in report.replaced] == ["6", "7"]
-    assert [entry.module_class for entry in report.skipped] == ["BatchNorm2d", "GroupNorm"]
+    assert [entry.name for entry in report.replaced] == ["1", "6", "7"]
+    assert [entry.module_class for entry in report.skipped] == ["BatchNorm2d"]
 
 
-def test_channels_first_per_head_and_dropped_rounding(device):
+def test_channels_first_and_per_head(device):
     channels = Written(
         lambda m, x: m.scale[:, None, None] * unit(x - x.mean(1, keepdim=True), dim=1) + m.shift[:, None, None],
         bias=True,
     )
     theirs, ours, report = patched_pair(nn.ModuleList([channels, Written(llama, (4, WIDTH))]), device, FP32)
-    assert "dim=1" in report.entries[0].variant and "rounds other steps" in report.entries[0].notes
+    assert "dim=1" in report.entries[0].variant
     for index, shape in enumerate([(2, WIDTH, 6, WIDTH), (2, 7, 4, WIDTH)]):
         x = randn(*shape, device=device, dtype=FP32)
         assert_same_maths(ours[index](x), theirs[index](x))
@@ -195,25 +225,56 @@ def test_on_the_meta_device_and_under_inference_mode(device):
     assert_same_maths(model(x), theirs(x))
 
 
-def test_compile_and_export_of_a_patched_model(device):
-    _, ours, _ = patched_pair(nn.Sequential(Written(llama), nn.LayerNorm(WIDTH)), device)
-    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager", dynamic=True)
-    for layout in ("dense", "swapped"):
-        x = laid_out(randn(3, 5, WIDTH, device=device), layout)
-        assert torch.equal(compiled(x), ours(x))
-    assert torch.equal(torch.export.export(ours, (x,)).module()(x), ours(x))
-
-
 def test_the_report_notes_a_parent_that_may_bypass_the_module():
     table = str(cutenorm.patch(nn.TransformerEncoderLayer(WIDTH, 2)))
     assert "TransformerEncoderLayer reads its parameters, and may bypass it" in table and "2 replaced" in table
 
 
-def test_float64_runs_the_original_on_the_cpu_and_raises_on_a_gpu(device):
-    theirs, ours, _ = patched_pair(nn.LayerNorm(WIDTH), device, torch.float64)
+def test_float64_runs_the_original_with_one_warning(device):
+    theirs, ours, _ = patched_pair(nn.LayerNorm(WIDTH, eps=3e-4), device, torch.float64)
     x = randn(2, WIDTH, device=device, dtype=torch.float64)
-    if device == "cpu":
-        assert torch.equal(ours(x), theirs(x))
-    else:
-        with pytest.raises(RuntimeError, match="float64"):
-            ours(x)
+    with pytest.warns(UserWarning, match="LayerNorm to its own forward.*float64") as caught:
+        assert torch.equal(ours(x), theirs(x)) and torch.equal(ours(x), theirs(x))
+    assert len(caught) == 1
+
+
+def test_bad_input_gets_the_originals_error(device):
+    _, ours, _ = patched_pair(nn.LayerNorm(WIDTH), device)
+    ours(randn(2, WIDTH, device=device))
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        ours(randn(2, WIDTH + 1, device=device))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("make", [lambda: nn.GroupNorm(4, 24), lambda: nn.InstanceNorm2d(24, affine=True)])
+@pytest.mark.filterwarnings("error:cutenorm leaves")
+def test_norms_of_images(device, make, channels_last):
+    theirs, ours, report = patched_pair(make(), device, FP32)
+    for shape in ((3, 24, 8, 8), (2, 24, 5, 7)):
+        x = randn(*shape, device=device, dtype=FP32)
+        x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
+        assert report.replaced[0].variant.startswith("group_norm(") and runs_ours(y := ours(x))
+        torch.testing.assert_close(y, theirs(x))
+        assert y.stride() == x.stride()
+    assert not cutenorm.patch(nn.InstanceNorm2d(24, track_running_stats=True)).replaced
+
+
+def test_skip():
+    def left(skip):
+        model = nn.Sequential(nn.LayerNorm(8), nn.Sequential(nn.RMSNorm(8), nn.LayerNorm(8)))
+        return [entry.name for entry in cutenorm.patch(model, skip=skip(model)).skipped]
+
+    assert left(lambda model: "1") == left(lambda model: [model[1]]) == left(lambda model: ["1.*"]) == ["1.0", "1.1"]
+    assert left(lambda model: model[1]) == ["1.0", "1.1"] and left(lambda model: nn.LayerNorm) == ["0", "1.1"]
+    for skip, error in (("norm", ValueError), (3, TypeError)):
+        with pytest.raises(error, match="skip"):
+            left(lambda model: skip)  # noqa: B023
+
+
+def test_keep_16_bit(device):
+    theirs, x = nn.LayerNorm(WIDTH, device=device), randn(200, WIDTH, device=device, dtype=FP32)
+    cutenorm.patch(ours := copy.deepcopy(theirs), keep_16_bit=True)
+    assert ours(x).dtype == FP32
+    with torch.autocast(device, BF16):
+        for each in (ours, copy.deepcopy(ours), torch.compile(ours, backend="eager", fullgraph=True)):
+            assert_same_maths(each(x), theirs(x).bfloat16())

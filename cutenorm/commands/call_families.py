@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .. import flashinfer, transpose
+from .. import flashinfer, fuse, transpose
 from .. import named_functions as norms
 from ..dtypes import QUANT_BLOCK
 
@@ -32,7 +33,21 @@ class Example:
             yield partial(getattr(norms, f"add_{name}"), self.x, residual, *arguments, **keywords)
 
 
+def unit_rows(x: Tensor) -> Tensor:
+    h = x.float()
+    return h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+# What `patch` finds in torch's modules and in those of transformers.
+TRACED_RMS = fuse(lambda x, weight: F.rms_norm(x, x.shape[-1:], weight))
+TRACED_LAYER = fuse(lambda x, weight, bias: F.layer_norm(x, x.shape[-1:], weight, bias))
+TRACED_LLAMA = fuse(lambda x, weight: weight * unit_rows(x).to(x.dtype))
+TRACED_GEMMA = fuse(lambda x, weight: (unit_rows(x) * (1.0 + weight.float())).type_as(x))
+
+
 def plain(example: Example) -> Calls:
+    for weight in (example.weights[0], None):
+        yield from (partial(TRACED_RMS, example.x, weight), partial(TRACED_LAYER, example.x, weight, weight))
     for weight in (*example.weights, None):
         yield from example.with_and_without_residual("rmsnorm", weight)
         yield from example.with_and_without_residual("layernorm", weight, weight)
@@ -40,11 +55,13 @@ def plain(example: Example) -> Calls:
 
 
 def llama(example: Example) -> Calls:
+    yield partial(TRACED_LLAMA, example.x, example.weights[0])
     for weight in example.weights:
         yield from example.with_and_without_residual("rmsnorm", weight, round_to=example.x.dtype)
 
 
 def gemma(example: Example) -> Calls:
+    yield partial(TRACED_GEMMA, example.x, example.weights[0])
     for weight in example.weights:
         yield from example.with_and_without_residual("rmsnorm", weight, weight_offset=1.0)
 

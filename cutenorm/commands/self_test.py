@@ -1,5 +1,6 @@
-"""The main job: both norms against float64, then their speed, or with no GPU what the compiled kernels use."""
+"""The main job: the norms against float64, then their speed, or with no GPU what the compiled kernels use."""
 
+import math
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import astuple
@@ -9,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..accuracy import Reference, error_over_bound
+from ..accuracy import Reference, error_over_bound, expected_in_groups
+from ..channel_groups import group_norm
 from ..named_functions import layernorm, rmsnorm
 from ..runtime.execution import recording
 from ..runtime.resources import HEADERS, resources
@@ -17,14 +19,28 @@ from ..spec import Target
 from ..tables import table
 from ..timing import copy_time, device_time, input_sets
 
-EPS, WIDTH = 1e-6, 4096
+EPS, WIDTH, GROUPS = 1e-6, 4096, 32
 Norm = Callable[..., Tensor]
-NORMS: dict[str, tuple[Norm, Norm]] = {"rmsnorm": (rmsnorm, F.rms_norm), "layernorm": (layernorm, F.layer_norm)}
+# Ours, torch's, and the shapes that are timed. Images are channels-last.
+NORMS: dict[str, tuple[Norm, Norm, list[tuple[int, ...]]]] = {
+    "rmsnorm": (rmsnorm, partial(F.rms_norm, normalized_shape=(WIDTH,)), [(16, WIDTH), (1024, WIDTH), (16384, WIDTH)]),
+    "layernorm": (
+        layernorm,
+        partial(F.layer_norm, normalized_shape=(WIDTH,)),
+        [(16, WIDTH), (1024, WIDTH), (16384, WIDTH)],
+    ),
+    "group_norm": (
+        partial(group_norm, num_groups=GROUPS),
+        partial(F.group_norm, num_groups=GROUPS),
+        [(2, 1280, 32, 32), (1, 128, 512, 512)],
+    ),
+}
 
 
-def inputs(name: str, rows: int, device: str) -> dict[str, Tensor]:
-    shapes = {"x": (rows, WIDTH), "weight": (WIDTH,)} | ({"bias": (WIDTH,)} if name == "layernorm" else {})
-    return {key: torch.randn(shape, dtype=torch.bfloat16, device=device) for key, shape in shapes.items()}
+def inputs(name: str, shape: tuple[int, ...], device: str) -> dict[str, Tensor]:
+    new = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    parameters = {key: new(shape[1]) for key in ("weight", "bias")[: 1 + (name != "rmsnorm")]}
+    return {"x": new(shape[0], *shape[2:], shape[1]).movedim(-1, 1), **parameters}
 
 
 def forward_and_backward(name: str, tensors: dict[str, Tensor], dy: Tensor) -> dict[str, Tensor]:
@@ -37,9 +53,10 @@ def forward_and_backward(name: str, tensors: dict[str, Tensor], dy: Tensor) -> d
 
 
 def worst_error(name: str, device: str) -> float:
-    tensors = inputs(name, 256, device)
-    dy = torch.randn_like(tensors["x"])
-    expected = Reference(name == "layernorm", EPS).expected(tensors | {"dy": dy})
+    tensors = inputs(name, (2, 320, 32, 32) if name == "group_norm" else (256, WIDTH), device)
+    dy, reference = torch.randn_like(tensors["x"]), Reference(name != "rmsnorm", EPS)
+    given = tensors | {"dy": dy}
+    expected = expected_in_groups(given, GROUPS, reference) if name == "group_norm" else reference.expected(given)
     return max(
         error_over_bound(result, expected[key]) for key, result in forward_and_backward(name, tensors, dy).items()
     )
@@ -47,26 +64,25 @@ def worst_error(name: str, device: str) -> float:
 
 def speed_table() -> str:
     lines = []
-    for name, (ours, theirs) in NORMS.items():
-        for rows in (16, 1024, 16384):
-            moved = 4 * rows * WIDTH
-            sets = [list(inputs(name, rows, "cuda").values()) for _ in range(input_sets(moved))]
-            our_time = device_time([partial(ours, *tensors, eps=EPS) for tensors in sets])
-            torch_time = device_time([partial(theirs, x, (WIDTH,), *parameters, eps=EPS) for x, *parameters in sets])
-            lines.append(
-                [name, f"{rows} x {WIDTH}", *(f"{time:.1f}" for time in (our_time, torch_time, copy_time(moved)))]
-            )
+    for name, (ours, theirs, shapes) in NORMS.items():
+        for shape in shapes:
+            moved = 4 * math.prod(shape)
+            sets = [inputs(name, shape, "cuda") for _ in range(input_sets(moved))]
+            calls = [(tensors.pop("x"), tensors) for tensors in sets]
+            times = [device_time([partial(norm, x, **rest, eps=EPS) for x, rest in calls]) for norm in (ours, theirs)]
+            lines.append([name, " x ".join(map(str, shape)), *(f"{time:.1f}" for time in (*times, copy_time(moved)))])
     return table(["Forward", "bf16", "cutenorm, us", "torch, us", "Copy, us"], lines)
 
 
 def kernel_table() -> str:
     lines = []
-    for name in NORMS:
-        tensors = inputs(name, 16384, "meta")
+    for name, (_, _, shapes) in NORMS.items():
+        tensors = inputs(name, shapes[0 if name == "group_norm" else -1], "meta")
         with recording(Target.named("sm_90")) as recorder:
             forward_and_backward(name, tensors, tensors["x"])
-        lines += [[f"{name} {variant.spec.kernel}", *astuple(resources(variant))] for variant in recorder.fastest]
-    return table([f"sm_90, bf16, width {WIDTH}", *HEADERS], lines)
+        kinds = zip(("forward", "backward", "finish"), recorder.fastest, strict=True)
+        lines += [[f"{name} {kind}", *astuple(resources(variant))] for kind, variant in kinds]
+    return table(["sm_90, bf16", *HEADERS], lines)
 
 
 def run(arguments: Namespace) -> None:
@@ -74,7 +90,7 @@ def run(arguments: Namespace) -> None:
     errors = {name: worst_error(name, device) for name in NORMS}
     works, where = max(errors.values()) <= 1, f"this {torch.cuda.get_device_name()}" if device == "cuda" else "the CPU"
     if works:
-        print(f"cutenorm works on {where}: both norms and their gradients are as accurate as promised.")
+        print(f"cutenorm works on {where}: the norms and their gradients are as accurate as promised.")
     else:
         print(
             f"cutenorm gives WRONG results on {where}. Please report it, with the output of `python -m cutenorm info`."

@@ -56,7 +56,8 @@ def one_of(value: str, allowed: Collection[str], what: str) -> str:
 def check_tables(step: Step, inputs: Sequence[Node]) -> None:
     """Kernels make addresses from these steps' inputs."""
     kinds = tuple(each.step for each in inputs)
-    allowed = {"look_up": [("table", "index")], "angles": [("table",), ("look_up",)]}.get(step.name, [()])
+    takers: dict[str, list[tuple[str, ...]]] = {"look_up": [("table", "index")], "angles": [("table",), ("look_up",)]}
+    allowed = takers.get(step.name, [()])
     special = tuple(kind for kind in kinds if kind in ("table", "index", "look_up"))
     require(special in allowed and kinds[: len(special)] == special, f"{step.name} cannot take {', '.join(kinds)}")
     if step.moves:

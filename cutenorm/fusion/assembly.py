@@ -16,7 +16,7 @@ from ..formula.text import to_text
 from .aten import mean_of
 from .errors import MOST_NORMS, MOST_OPERANDS, MOST_OUTPUTS, MOST_REDUCTIONS, FusionError, check_limit
 from .recogniser import Recogniser, count_norms
-from .views import ALONG_CHANNELS, Intermediate, Source, ViewStep, take_views
+from .views import ALONG_CHANNELS, NEW_FIRST_AXIS, Intermediate, Source, ViewStep, take_views
 
 
 class Program(NamedTuple):
@@ -27,6 +27,11 @@ class Program(NamedTuple):
     results: tuple[Source | None, ...]  # counted through the call's tensors, then the formula's outputs
     container: str  # "tuple", "list", or "" for a lone tensor
     needs_sizes: bool  # it holds only for the sizes that it was traced with
+
+    def is_plain(self, tensors: int) -> bool:
+        """Whether it holds for any row count, and takes and returns that many tensors as they are, in order."""
+        in_order = tuple(map(Source, range(tensors + len(self.results))))
+        return self.operands + self.results == in_order and not (self.masks or self.needs_sizes)
 
 
 class Assembly:
@@ -88,7 +93,7 @@ class Assembly:
                     raise FusionError(
                         f"{name} must have the shape of GroupNorm's input, or one value for all of its pixels"
                     )
-                views += (ViewStep("unsqueeze", "default", (0,)),) * (len(full) - len(shape))
+                views += (NEW_FIRST_AXIS,) * (len(full) - len(shape))
                 if lined_up[1] != full[1]:
                     recogniser.depends_on(full[1])
                     views += (ViewStep("expand", "default", ((-1, full[1], *[-1] * (len(full) - 2)),)),)
@@ -105,7 +110,7 @@ class Assembly:
         whole = [index for index, each in enumerate(operands) if each.step == "element"]
         if any(not whole or take_views(tensor, self.rows_last(tensor)).shape != full for tensor in used.values()):
             raise FusionError(
-                "fuse cannot take aten.dropout of a tensor that is broadcast afterwards, or beside rows of another shape"
+                "fuse cannot take aten.dropout of a tensor that is broadcast afterwards, or beside other rows"
             )
         return [key for keys in used for key in keys], tuple(whole[0] for _ in used)
 

@@ -171,10 +171,13 @@ def instance_norm(
         a.is_cpu and scope.dtype in HALVES and all(each is None or each.dtype == a.dtype for each in (weight, bias))
     )
     n = with_rounded_statistics(u, epsilon, scope.dtype) if rounds else steps.layer(u, epsilon)
+    if rounds and scope.dtype == "bfloat16":  # it stores the sum of squares and the variance so too
+        variance = rounded(rounded(steps.deviations(u), scope.dtype) * steps.per_column(), scope.dtype)
+        n = (u - rounded(steps.centre(u), scope.dtype)) * rounded(steps.rsqrt(variance + epsilon), scope.dtype)
     return steps.affine(n, scope.per_channel(weight), scope.per_channel(bias))
 
 
-RULES: dict[str, Callable[..., Node | tuple[Node, ...]]] = {
+POINTWISE: dict[str, Callable[..., Node | tuple[Node, ...]]] = {
     "add": lambda scope, a, b, alpha=1: scaled(scope, a, b, alpha, 1),
     "sub": lambda scope, a, b, alpha=1: scaled(scope, a, b, alpha, -1),
     "rsub": lambda scope, a, b, alpha=1: scaled(scope, b, a, alpha, -1),
@@ -192,6 +195,8 @@ RULES: dict[str, Callable[..., Node | tuple[Node, ...]]] = {
     "_to_copy": cast,
     "clone": cast,
     "detach": lambda scope, a: steps.detach(scope.exact(a)),
+}
+REDUCTIONS: dict[str, Callable[..., Node | tuple[Node, ...]]] = {
     "sum": total,
     "mean": lambda scope, *arguments, **keywords: total(scope, *arguments, **keywords) * steps.per_column(),
     "var.correction": variance,
@@ -206,6 +211,7 @@ RULES: dict[str, Callable[..., Node | tuple[Node, ...]]] = {
     "group_norm": group_norm,
     "instance_norm": instance_norm,
 }
+RULES = POINTWISE | REDUCTIONS
 
 
 def rule_for(name: str, overload: str) -> Callable[..., Node | tuple[Node, ...]] | None:

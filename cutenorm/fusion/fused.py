@@ -1,11 +1,9 @@
 """`fuse`: finds the trace that holds for a call, and runs it. docs/formulas.md describes what it takes."""
 
 import inspect
-import os
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache, wraps
+from functools import lru_cache, wraps
 from itertools import count
 from threading import get_ident
 from typing import Any, TypeVar
@@ -22,10 +20,10 @@ from ..runtime.operation import memory_order
 from ..torch_private import constant_under_dynamo
 from .assembly import Program
 from .errors import FusionError
-from .recogniser import ANY_SIZE, StandIns
+from .recogniser import StandIns
 from .surroundings import Surroundings, is_setting
-from .tracing import Blank, trace, tracers
-from .views import Source, take_views
+from .tracing import Blank, apart, trace, tracers
+from .views import ANY_SIZE, take_views
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 TENSOR = ("a tensor",)  # stands in a call's settings where it has one
@@ -34,15 +32,6 @@ MOST_TRACES, MOST_STATES = 256, 8
 
 fusions: "weakref.WeakValueDictionary[str, Fusion]" = weakref.WeakValueDictionary()
 serial_numbers = map(str, count())  # strings, because Dynamo may turn an int into a symbol
-
-
-@cache
-def tracing_thread(process: int) -> ThreadPoolExecutor:
-    """Whatever traces or transforms the caller belongs to its thread, so traces run in another.
-
-    It must not end: on a host with no GPU, torch's fake tensors keep a pointer into the first thread that made one.
-    """
-    return ThreadPoolExecutor(1, "cutenorm tracer")
 
 
 def plain_tuples(value: Any) -> Any:
@@ -74,37 +63,45 @@ class Fusion:
             self.version = version
         return self.version
 
-    def names(self, settings: tuple[Any, ...], keywords: tuple[str, ...]) -> list[str]:
-        """Of the call's arguments."""
-        target = self.function.forward if isinstance(self.function, torch.nn.Module) else self.function
-        try:
-            parameters = inspect.signature(target).parameters.values()
-        except ValueError:  # a function that is written in C
-            parameters = {}.values()
-        named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-        positional = range(len(settings) - len(keywords))
-        return [*(named[index] if index < len(named) else f"argument {index}" for index in positional), *keywords]
-
     def trace(self, version: str, call: tuple[Any, ...], described: tuple[Any, ...], stand_ins: StandIns) -> Any:
-        """The fields of a Program, or None if it depends on a size for which there is a stand-in."""
-        (settings, keywords, autocast, _), surroundings = call, self.states[version]
-        names = [name for name, value in zip(self.names(settings, keywords), settings, strict=True) if value == TENSOR]
-        blanks = [Blank(name, *each) for name, each in zip(names + surroundings.tensor_names, described, strict=True)]
+        return trace_call(self.function, self.states[version], call, described, stand_ins)
 
-        def run(tensors: Sequence[Tensor]) -> Any:
-            unused, split = iter(tensors), len(settings) - len(keywords)
-            values = [next(unused) if value == TENSOR else value for value in settings]
-            return self.function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
 
-        arguments = (run, blanks, [read() for read in surroundings.tensors], autocast, stand_ins)
-        try:
-            if blanks[0].device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return plain_tuples(trace(*arguments))  # another thread may not call CUDA now
-            return plain_tuples(tracing_thread(os.getpid()).submit(trace, *arguments).result())
-        except Exception:
-            if stand_ins:  # with the true sizes it works, or raises what the caller should see
-                return None
-            raise
+def argument_names(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> list[str]:
+    target = function.forward if isinstance(function, torch.nn.Module) else function
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except ValueError:  # a function that is written in C
+        parameters = {}.values()
+    named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    positional = range(count - len(keywords))
+    return [*(named[index] if index < len(named) else f"argument {index}" for index in positional), *keywords]
+
+
+def trace_call(
+    function: Callable[..., Any],
+    surroundings: Surroundings,
+    call: tuple[Any, ...],
+    described: tuple[Any, ...],
+    stand_ins: StandIns,
+) -> Any:
+    """The fields of a Program, or None if it depends on a size for which there is a stand-in."""
+    settings, keywords, autocast, _ = call
+    named = zip(argument_names(function, len(settings), keywords), settings, strict=True)
+    names = [name for name, value in named if value == TENSOR] + surroundings.tensor_names
+    blanks = [Blank(name, *each) for name, each in zip(names, described, strict=True)]
+
+    def run(tensors: Sequence[Tensor]) -> Any:
+        unused, split = iter(tensors), len(settings) - len(keywords)
+        values = [next(unused) if value == TENSOR else value for value in settings]
+        return function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
+
+    try:
+        return plain_tuples(apart(trace, run, blanks, [read() for read in surroundings.tensors], autocast, stand_ins))
+    except Exception:
+        if stand_ins:  # with the true sizes it works, or raises what the caller should see
+            return None
+        raise
 
 
 @constant_under_dynamo
@@ -149,11 +146,14 @@ def describe_tensor(tensor: Tensor, others: Sequence[Tensor], stand_ins: StandIn
     return tensor.dtype, tensor.device, tuple(shape), memory_order(tensor), tuple(expanded)
 
 
+def described_tensors(tensors: Sequence[Tensor], stand_ins: StandIns) -> tuple[Any, ...]:
+    return tuple([describe_tensor(tensor, tensors, stand_ins) for tensor in tensors])
+
+
 def find_program(number: str, version: str, call: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
     check_tensors([f"tensor {index}" for index in range(len(tensors))], tensors)
     for stand_ins in ATTEMPTS:
-        described = tuple([describe_tensor(tensor, tensors, stand_ins) for tensor in tensors])
-        program = program_for(number, version, call, described, stand_ins)
+        program = program_for(number, version, call, described_tensors(tensors, stand_ins), stand_ins)
         if program is not None:
             return program
 
@@ -166,9 +166,7 @@ def describe_direct(options: tuple[str, str, tuple[Any, ...]], tensors: Sequence
     fusion, program = fusions[options[0]], Program(*find_program(*options, tensors))
     if fusion.container is None:
         fusion.container = program.container
-    in_order = tuple(map(Source, range(len(tensors) + len(program.results))))
-    is_plain = program.operands + program.results == in_order and not (program.masks or program.needs_sizes)
-    if not is_plain or program.container != fusion.container:
+    if not program.is_plain(len(tensors)) or program.container != fusion.container:
         raise Indirect
     return Request(WHERE_IT_PAYS, program.formula, program.numbers)
 
@@ -196,7 +194,7 @@ def as_setting(fusion: Fusion, value: Any, index: int, values: Sequence[Any], ke
     if isinstance(value, tuple | list) and not any(isinstance(each, Tensor) for each in value):
         return tuple([as_setting(fusion, each, index, values, keywords) for each in value])
     if not is_setting(value):
-        name, kind = fusion.names(tuple(values), keywords)[index], type(value).__name__
+        name, kind = argument_names(fusion.function, len(values), keywords)[index], type(value).__name__
         raise FusionError(
             f"{name} is a {kind}. A fused function takes tensors, numbers, strings, dtypes and None; "
             "it may reach anything else through a closure or a bound method."

@@ -74,7 +74,7 @@ class Joiner:
         for leaf in (each for each in nodes if each in self.pieces):
             raise FusionError(
                 f"fuse cannot take aten.{self.views[leaf]} of a result, other than in a rotation; "
-                "views go before the norm or after the last step"
+                "take this view before the norm or after the last step"
             )
         if self.recogniser.axis != -1 and any(each.step == "rotate" for each in nodes):
             raise FusionError("fuse takes a rotation only with norms along the last axis")
@@ -179,7 +179,7 @@ class Joiner:
         members = (rotated[::2], rotated[1::2]) if adjacent else (rotated[:half], rotated[half:])
         if list(sizes) != [half] * 2 or {each.columns for each in pieces.values()} != set(members):
             raise Unsupported(NO_ROTATION)
-        meanings, firsts, seconds = {}, {}, {}
+        meanings, firsts, seconds = dict[Node, Node](), {}, {}
         for leaf, (row, columns, _) in pieces.items():
             number = [each.row for each in pieces.values()].index(row)
             own, turned = (operand(f"{name} {number}", "element", str(leaf.dtype)) for name in ("own", "turned"))

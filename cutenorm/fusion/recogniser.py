@@ -4,7 +4,9 @@ Arithmetic becomes steps, each followed by the rounding that eager torch makes.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -16,14 +18,25 @@ from ..formula.graph import Node, ancestors, literal, number, operand, substitut
 from ..formula.steps import rounded
 from ..ops.checks import LARGEST_FLOAT
 from ..torch_private import DispatchMode, tree_flatten, tree_map_only
-from .aten import Axes, group_norm, instance_norm, rule_for
+from .aten import REDUCTIONS, Axes, group_norm, instance_norm, rule_for
 from .errors import MOST_NORMS, MOST_OPS, FusionError, Unsupported, check_limit
+from .frames import PERMUTATIONS, opposite_views
 from .pieces import Joiner, Piece
-from .views import ALONG_CHANNELS, Intermediate, RowView, Source, ViewStep, row_view, same_elements, take_views
+from .views import (
+    ALONG_CHANNELS,
+    ANY_SIZE,
+    NEW_FIRST_AXIS,
+    Intermediate,
+    RowView,
+    Source,
+    ViewStep,
+    row_view,
+    same_elements,
+    shares_memory,
+    take_views,
+)
 
-# The size that stands for a leading axis of any size. It is a prime, so it shows in the sizes that are made from it.
-ANY_SIZE = 1009
-# Which axes get it: all but the last, all but the channels of (N, C, ...), or none.
+# Which axes get ANY_SIZE: all but the last, all but the channels of (N, C, ...), or none.
 StandIns = Literal["leading", "images", ""]
 LITERALS = (0, 1, -1, 2, 0.5)  # other numbers are passed at launch, so that a new value compiles nothing
 # Views that do the same for any size, and those that take a part of one axis, with the place of their `dim` argument.
@@ -48,16 +61,14 @@ class NeedsSizes(Exception):
 class Recogniser(DispatchMode):
     """Run it under inference_mode, where composite ops arrive whole, with autocast's casts before them."""
 
-    def __init__(
-        self, tensors: Sequence[Tensor], originals: dict[int, Tensor], stand_ins: StandIns, autocast: Callable[[], Any]
-    ) -> None:
+    def __init__(self, tensors: Sequence[Tensor], originals: dict[int, Tensor], stand_ins: StandIns) -> None:
         """`originals` maps the ids of real tensors that the function may reach to their places in `tensors`."""
         super().__init__()
         self.tensors, self.originals, self.stand_ins = tensors, originals, stand_ins
-        self.autocast = autocast
+        self.autocast: Callable[[], Any] = nullcontext  # as it was where the present op was called
         self.kept = list(tensors)  # so that no id is used twice
         self.traced = {id(tensor): Intermediate(tensor, argument=index) for index, tensor in enumerate(tensors)}
-        self.viewed: set[int] = set()
+        self.expanded: set[int] = set()
         self.leaves: dict[Source, Node] = {}
         self.numbers: dict[Node, float] = {}
         self.masks: dict[tuple[Node, Node], Tensor] = {}  # each dropout's keys, and its input
@@ -71,7 +82,10 @@ class Recogniser(DispatchMode):
 
     def lookup(self, tensor: Tensor) -> Intermediate:
         if id(tensor) not in self.traced:
-            raise Unsupported("on a tensor that fuse cannot find again at each call; pass it as an argument")
+            raise Unsupported(
+                "on a tensor that was written through another view, or that fuse cannot find again at each call; "
+                "pass it as an argument"
+            )
         return self.traced[id(tensor)]
 
     def remember(self, tensor: Tensor, traced: Intermediate) -> None:
@@ -103,32 +117,34 @@ class Recogniser(DispatchMode):
             raise Unsupported("on a tensor that is complex or not yet filled, other than in a rotation")
         return self.through_views(traced.node, traced) if traced.views else traced.node
 
-    def through_views(self, node: Node, traced: Intermediate) -> Node:
-        """A view of pointwise arithmetic is that arithmetic on views of its operands."""
+    def pointwise_sources(self, node: Node, traced: Intermediate) -> dict[Node, Source] | None:
+        """A view of pointwise arithmetic is that arithmetic on views of its leaves. These are those views."""
         nodes = ancestors(steps.expanded([node]))
         sources = {
             leaf: source for source, leaf in self.leaves.items() if leaf in nodes and self.tensor_of(source).dim()
         }
-        has_pieces = not self.joiner.pieces.keys().isdisjoint(nodes)
-        is_pointwise = not any(each.reduces or each.step in ("dropout", "rotate") for each in nodes)
-        if (
-            is_pointwise
-            and not has_pieces
-            and all(self.tensor_of(each).shape == traced.base.shape for each in sources.values())
-        ):
-            moved = {leaf: self.leaf(Source(index, views + traced.views)) for leaf, (index, views) in sources.items()}
-            return substituted([node], moved)[0]
-        view, width = row_view(traced.base.shape, traced.views), traced.base.shape[-1]
-        if (
-            view is None
-            or self.axis != -1
-            or self.groups
-            or (view.is_permuted and any(each.step == "dropout" for each in nodes))
-        ):
-            raise Unsupported(
-                f"on aten.{traced.views[0].op} of a result; views go before the norm or after the last step"
-            )
-        if has_pieces:
+        if any(each.reduces or each.step in ("dropout", "rotate") or each in self.joiner.pieces for each in nodes):
+            return None
+        only_permutes = all(step.op in PERMUTATIONS for step in traced.views)
+        tensors, base = {leaf: self.tensor_of(each) for leaf, each in sources.items()}, traced.base
+        if not (only_permutes or all(each.shape == base.shape for each in tensors.values())):
+            return None
+        return {
+            leaf: Source(index, views + (NEW_FIRST_AXIS,) * (base.dim() - tensors[leaf].dim()) + traced.views)
+            for leaf, (index, views) in sources.items()
+        }
+
+    def view_of_rows(self, node: Node, traced: Intermediate) -> RowView | None:
+        view = row_view(traced.base.shape, traced.views) if self.axis == -1 and not self.groups else None
+        return None if view and view.is_permuted and any(each.step == "dropout" for each in ancestors([node])) else view
+
+    def through_views(self, node: Node, traced: Intermediate) -> Node:
+        if (sources := self.pointwise_sources(node, traced)) is not None:
+            return substituted([node], {leaf: self.leaf(source) for leaf, source in sources.items()})[0]
+        view, width = self.view_of_rows(node, traced), traced.base.shape[-1]
+        if view is None:
+            raise Unsupported(f"on aten.{traced.views[0].op} of a result; take this view before the norm")
+        if not self.joiner.pieces.keys().isdisjoint(ancestors([node])):
             return self.viewed_operands(node, view, width)
         row = self.viewed_operands(node, view._replace(columns=range(width)), width)
         return (
@@ -136,6 +152,30 @@ class Recogniser(DispatchMode):
             if len(view.columns) == width
             else self.joiner.piece(Piece(row, view.columns, width), traced.views[-1].op)
         )
+
+    def frame_among(self, tensors: Sequence[Tensor], result: Tensor) -> Intermediate | None:
+        """A result with views that its operands cannot be given."""
+        for tensor, traced in zip(tensors, map(self.lookup, tensors), strict=True):
+            if not (traced.node and traced.views and tensor.shape == result.shape and tensor.numel()):
+                continue
+            is_pointwise = self.pointwise_sources(traced.node, traced) is not None
+            if not (is_pointwise or self.view_of_rows(traced.node, traced)):
+                return traced
+        return None
+
+    def in_frame(self, frame: Intermediate, tensor: Tensor, is_result: bool = False) -> Tensor:
+        traced = Intermediate(tensor) if is_result else self.lookup(tensor)
+        if (traced.views, traced.base.shape) == (frame.views, frame.base.shape):
+            views, moved = tuple[ViewStep, ...](), traced.base.view(traced.base.shape)
+        elif tensor.dim():
+            opposite = opposite_views(frame, tensor, (lambda size: None) if is_result else self.depends_on)
+            views, moved = traced.views + (opposite or ()), take_views(tensor, opposite or ())
+            if opposite is None or (is_result and not shares_memory(moved, tensor)):
+                raise Unsupported(f"on aten.{frame.views[0].op} of a result; take this view before the norm")
+        else:
+            return tensor
+        self.remember(moved, replace(traced, views=() if same_elements(moved, traced.base) else views))
+        return moved
 
     def viewed_operands(self, node: Node, view: RowView, width: int) -> Node:
         nodes, moved = ancestors([node]), {}
@@ -209,15 +249,19 @@ class Recogniser(DispatchMode):
         if (joined := self.joiner.translate(name, op, args, kwargs)) is not None:
             return joined
         if (name in VIEWS or name in PARTS) and overload != "dtype" and not kwargs:
+            name = "reshape" if name == "view" else name  # the call's own tensor may have gaps that this one lacks
             return self.view(op, ViewStep(name, overload or "default", tuple(map(frozen, args[1:]))), args[0])
         if name in ("expand", "expand_as"):  # operands broadcast anyway
             self.remember(result := op(*args, **kwargs), Intermediate(result, self.exact(args[0])))
-            self.viewed |= {id(result), id(self.lookup(args[0]).base)}
+            self.expanded |= {id(result), id(self.lookup(args[0]).base)}
             return result
         if name.removesuffix("_") == "dropout" and not (args[1] and args[2]):  # torch returns the same tensor
             return args[0]
+        if name in ("layer_norm", "rms_norm") and len(args[1]) > 1:
+            return self.over_last_axes(op, *args)
         if (rule := rule_for(name.removesuffix("_"), overload)) and "out" not in kwargs:
             return self.arithmetic(op, rule, args, kwargs, in_place=name.endswith("_"))
+
         if name.endswith("_as") and name != "type_as":  # it will spell out the other tensor's sizes
             self.depends_on(args[1].numel())
         try:
@@ -230,6 +274,12 @@ class Recogniser(DispatchMode):
             raise Unsupported("")
         return result
 
+    def over_last_axes(self, op: Any, x: Tensor, shape: Sequence[int], *rest: Any) -> Tensor:
+        op(x, shape, *rest)  # raises what torch does for wrong shapes
+        with self:
+            flat = [each.flatten(-len(shape)) if isinstance(each, Tensor) else each for each in (x, *rest)]
+            return op(flat[0], flat[0].shape[-1:], *flat[1:]).unflatten(-1, shape)
+
     def view(self, op: Any, step: ViewStep, tensor: Tensor) -> Any:
         takes_all = (
             step.op == "slice" and step.arguments[1:2] == (0,) and step.arguments[2] > 2**62 and len(step.arguments) < 4
@@ -241,14 +291,19 @@ class Recogniser(DispatchMode):
         for index, result in enumerate(results if several else [results]):
             views = (*traced.views, step._replace(part=index if several else None))
             self.remember(result, replace(traced, views=() if same_elements(result, traced.base) else views))
-            self.viewed |= {id(result), id(traced.base)} if result is not tensor else set()
         return results
+
+    def check_writable(self, tensor: Tensor) -> None:
+        traced = self.lookup(tensor)
+        is_whole = tensor.numel() == traced.base.numel() and shares_memory(tensor, traced.base)
+        if traced.argument is not None or not is_whole or id(traced.base) in self.expanded:
+            raise Unsupported("on an argument or a part of a tensor, since it writes in place")
 
     def arithmetic(self, op: Any, rule: Callable[..., Any], args: Any, kwargs: Any, in_place: bool) -> Any:
         self.ops += 1
         check_limit(self.ops, MOST_OPS, "ops")
-        if in_place and (self.lookup(args[0]).argument is not None or id(args[0]) in self.viewed):
-            raise Unsupported("on an argument or a view, since it writes in place")
+        if in_place:
+            self.check_writable(args[0])
         results = op(*args, **kwargs)
         if rule in (group_norm, instance_norm):  # torch's may change the memory format, which would take a slow kernel
             results = torch.empty_like(args[0], dtype=results.dtype)
@@ -258,12 +313,20 @@ class Recogniser(DispatchMode):
             raise Unsupported(f"with a result of {dtype}")
         if in_place and len(args) > 1 and isinstance(args[1], Tensor):  # it computes in the wider dtype
             self.dtype = dtype_name(torch.result_type(*args[:2]))
-        nodes = rule(self, *args, **kwargs)
+        given = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Tensor)]
+        frame = None if rule in REDUCTIONS.values() else self.frame_among(given, tensors[0])
+        moved = tree_map_only(Tensor, partial(self.in_frame, frame), (args, kwargs)) if frame else (args, kwargs)
+        nodes = rule(self, *moved[0], **moved[1])
+        if in_place:  # other views of that memory would now be out of date
+            self.traced = {key: each for key, each in self.traced.items() if not shares_memory(each.base, results)}
         for tensor, node in zip(tensors, nodes if isinstance(nodes, tuple) else (nodes,), strict=True):
             traced = Intermediate(tensor, node if dtype == "float64" else rounded(rounded(node, self.dtype), dtype))
             if tensor.dim() < args[0].dim():  # a reduction without keepdim
                 squeeze = ViewStep("squeeze", "dim", (self.axis,))
                 traced = replace(traced, base=tensor.unsqueeze(self.axis), views=(squeeze,))
+            elif frame:
+                traced = replace(traced, base=self.in_frame(frame, tensor, is_result=True), views=frame.views)
+                self.remember(traced.base, replace(traced, views=()))
             self.remember(tensor, traced)
             check_limit(count_norms([node]), MOST_NORMS, "norms")
         return results

@@ -52,6 +52,12 @@ def is_library(value: Any) -> bool:
     return name.partition(".")[0] in LIBRARIES
 
 
+def is_torchs_module_method(function: FunctionType) -> bool:
+    """Such as nn.LayerNorm's forward. Those of nn.Module itself read nothing that a formula depends on."""
+    home = function.__globals__.get("__name__", "")
+    return function.__name__ == "forward" or (home.startswith("torch.nn.modules.") and not home.endswith(".module"))
+
+
 class Surroundings:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.settings: list[tuple[Reader, object]] = []
@@ -59,6 +65,7 @@ class Surroundings:
         self.tensors: list[Reader] = []
         self.tensor_names: list[str] = []
         self.attributes = {"forward", "__call__", "_modules"}  # the names that the code found so far mentions
+        self.optional: set[str] = set()  # those that it may look for where they are absent
         self.holders: dict[int, Any] = {}
         self.seen: set[object] = set()
         self.visit(function)
@@ -116,14 +123,25 @@ class Surroundings:
         elif not (isinstance(value, type | ModuleType) and is_library(value)):
             self.holders[id(value)] = value
 
+    def read_code(self, function: FunctionType, code: list[dis.Instruction]) -> None:
+        names = {each.argval for each in code if each.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")}
+        self.attributes |= names
+        if any(each.opname == "LOAD_GLOBAL" and each.argval in ("getattr", "hasattr") for each in code):
+            spelt = {each.argval for each in code if each.opname == "LOAD_CONST" and isinstance(each.argval, str)}
+            self.optional |= {name for name in spelt if name.isidentifier()}
+            self.attributes |= self.optional
+
+    def reader(self, holder: Any, name: str) -> Reader:
+        return attribute_reader(holder, name)
+
     def visit_function(self, function: Any) -> None:
         if not isinstance(function, FunctionType) or (function, "code") in self.seen:
             return
         self.seen.add((function, "code"))
         self.visit(getattr(function, "__wrapped__", None))  # a decorated function, such as another fused one
         in_library = function.__globals__.get("__name__", "").partition(".")[0] in LIBRARIES
-        code = list(instructions(function.__code__)) if function.__name__ == "forward" or not in_library else []
-        self.attributes |= {each.argval for each in code if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+        code = list(instructions(function.__code__)) if is_torchs_module_method(function) or not in_library else []
+        self.read_code(function, code)
         if in_library:
             return
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -141,8 +159,16 @@ class Surroundings:
             self.visit_function(declared.fget if isinstance(declared, property) else declared.__func__)
         elif isinstance(declared, FunctionType) and name not in getattr(holder, "__dict__", ()):
             self.visit_function(declared)
+            self.visit_overridden(holder, name)
         elif name == "_modules":
             if isinstance(holder, torch.nn.Sequential | torch.nn.ModuleList):  # their code names no child
-                self.watch(name, attribute_reader(holder, name))
-        elif not name.startswith("__") and hasattr(holder, name) and not inspect.ismethoddescriptor(declared):
-            self.watch(name, attribute_reader(holder, name))
+                self.watch(name, self.reader(holder, name))
+        elif name.startswith("__") or inspect.ismethoddescriptor(declared):
+            return
+        elif name in self.optional or hasattr(holder, name):
+            self.watch(name, self.reader(holder, name))
+
+    def visit_overridden(self, holder: Any, name: str) -> None:
+        """super() may lead to any of them."""
+        for kind in type(holder).__mro__:
+            self.visit_function(vars(kind).get(name))

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from ..formula.graph import Node
 
+# The size that stands for a leading axis of any size. It is a prime, so it shows in the sizes that are made from it.
+ANY_SIZE = 1009
+
 
 class ViewStep(NamedTuple):
     op: str
@@ -20,6 +23,7 @@ class ViewStep(NamedTuple):
 
 # Marks a vector that lies along the channels, as GroupNorm's weight does. It is dropped before the launch.
 ALONG_CHANNELS = ViewStep("detach", "default", ())
+NEW_FIRST_AXIS = ViewStep("unsqueeze", "default", (0,))
 
 
 class Source(NamedTuple):
@@ -46,10 +50,15 @@ class Intermediate:
     views: tuple[ViewStep, ...] = ()
 
 
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
+
+
 def same_elements(first: Tensor, second: Tensor) -> bool:
     strides = zip(first.shape, first.stride(), second.stride(), strict=False)
     same_start = first.shape == second.shape and first.storage_offset() == second.storage_offset()
-    return same_start and all(size == 1 or own == other for size, own, other in strides)
+    same_strides = all(size == 1 or own == other for size, own, other in strides)
+    return same_start and same_strides and shares_memory(first, second)
 
 
 class RowView(NamedTuple):
@@ -66,7 +75,7 @@ class RowView(NamedTuple):
         """That do the same to a tensor which broadcasts against rows of `width`."""
         found, rank = list[ViewStep](), len(self.order) + 1
         if self.is_permuted and any(size != 1 for size in tensor.shape[:-1]):
-            found += [ViewStep("unsqueeze", "default", (0,))] * (rank - tensor.dim())
+            found += [NEW_FIRST_AXIS] * (rank - tensor.dim())
             found.append(ViewStep("permute", "default", ((*self.order, rank - 1),)))
         if len(self.columns) < width and tensor.shape[-1:] == (width,):
             found.append(ViewStep("slice", "Tensor", (-1, self.columns.start, self.columns.stop, self.columns.step)))
@@ -86,8 +95,8 @@ def row_view(shape: Sequence[int], views: Sequence[ViewStep]) -> RowView | None:
         [(size, stride if size > 1 else 0) for size, stride in zip(each.shape[:-1], each.stride(), strict=False)]
         for each in (whole, view)
     )
-    first, step = view.storage_offset() - 1, view.stride(-1) if view.shape[-1] > 1 else 1
-    columns = range(first, first + step * view.shape[-1], step)
+    first, gap = int(view.storage_offset()) - 1, view.stride(-1) if view.shape[-1] > 1 else 1
+    columns = range(first, first + gap * view.shape[-1], gap)
     if sorted(own) != sorted(found) or columns[-1] >= shape[-1]:
         return None
     unused = dict(enumerate(own))

@@ -1,74 +1,153 @@
-"""torch.compile(model, backend="cutenorm"): puts our ops in place of norms, and hands the graph to Inductor."""
+"""torch.compile(model, backend="cutenorm"): fuses each norm with its neighbours, and hands the graph to Inductor."""
 
-import operator
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx import Graph, GraphModule, Node
 
-from ..nn import functional as drop_ins
-from ..ops.library import ops
+from ..formula.text import from_text
+from ..fusion.assembly import Program
+from ..fusion.errors import FusionError
+from ..fusion.recogniser import count_norms
+from ..fusion.tracing import apart
+from ..runtime import compiler
+from ..runtime.device import card
+from ..spec import Target
 from ..torch_private import compile_with_inductor
-from .graph_terms import is_tensor, operands, value_of
-from .matcher import Match, match_at, nothing_changes_between
+from .graph_nodes import JOINS, NORMS, aliases, hint, name_of, source_of, value_of, writes
+from .preparation import prepare
+from .regions import GROUPED, Neighbourhood, Region, first_reductions
+from .replay import RefusedStep, Replay
+from .spills import spilled_bytes
 
-DROP_INS = {F.layer_norm: drop_ins.layer_norm, F.rms_norm: drop_ins.rms_norm, torch.rms_norm: drop_ins.rms_norm}
-
-
-def erase_unused(node: Any) -> None:
-    """Only along the pattern: Dynamo's graphs hold ops with effects, which a general clean-up would remove."""
-    if isinstance(node, Node) and not node.users and not node._erased and is_tensor(node) and node.op != "placeholder":
-        inputs = node.all_input_nodes
-        node.graph.erase_node(node)
-        for source in inputs:
-            erase_unused(source)
+log = logging.getLogger("cutenorm")
+MOST_ATTEMPTS = 12  # for one norm
+# Up to four registers come and go with the compiler's version. The sandwich's backward has two, at a copy's speed.
+HARMLESS_SPILL = 16
+ROOTS = NORMS | {"sqrt", "rsqrt", "pow", "std", "norm", "linalg_norm", "linalg_vector_norm"}
 
 
-def fusable_add(match: Match, norm: Node) -> tuple[Any, ...] | None:
-    """The two terms of x, if x is a sum that nothing needs before the norm."""
-    terms = operands(match.x, "add", 2)
-    if not terms or not all(
-        is_tensor(term) and statically_known_true(sym_eq(value_of(term).shape, value_of(match.x).shape))
-        for term in terms
-    ):
-        return None
-    needed_earlier = any(user < norm for user in match.x.users) or match.x in norm.kwargs.values()
-    return terms if not needed_earlier and nothing_changes_between(match.x, norm) else None
+def target_of(device: torch.device) -> Target | None:
+    """With no compiler, the kernels are a bundle's, and cannot be chosen."""
+    return card(device.index).target if device.type == "cuda" and compiler.is_installed() else None
 
 
-def emit(before: Node, like: Node, target: Callable[..., Any], *arguments: Any, **keywords: Any) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, arguments, keywords)
-    node.meta = dict(like.meta)
-    return node
+class Fuser:
+    def __init__(self, graph: Graph, outer: dict[Node, Node], traced: dict[str, Program | FusionError]) -> None:
+        self.graph, self.outer, self.traced = graph, outer, traced
+        self.written = [node for node in graph.nodes if writes(node) and node.args]
+        self.done: set[Node] = set()
+
+    def check(self, replay: Replay, program: Program) -> None:
+        formula, region = from_text(program.formula), replay.region
+        examples = [value_of(node) for node in replay.tensors]
+        trains = any(value_of(node).requires_grad for node in region.outputs)
+        if not count_norms([output.node for output in formula.outputs if output.extent == "element"]):
+            raise FusionError("it is no whole norm")
+        for each, (index, _) in zip(formula.operands, program.operands, strict=False):
+            if each.step == "table" and trains and examples[index].requires_grad:
+                raise FusionError("its rotation's table needs a gradient")
+        later = [node.args[0] for node in self.written if node > region.nodes[0] and node not in self.done]
+        if (trains or formula.groups) and any(aliases(a, b) for a in later for b in region.inputs + region.outputs):
+            raise FusionError("one of its tensors is written later")
+        replay.sources([*program.operands, *program.results])
+
+    def spills(self, replay: Replay, program: Program) -> int:
+        examples = [value_of(node) for node in replay.tensors]
+        if not (target := target_of(examples[0].device)):
+            return 0
+        trains = any(value_of(node).requires_grad for node in replay.region.outputs)
+        layouts = [
+            ([*map(hint, each.shape)], [*map(hint, each.stride())], each.dtype, trains and each.requires_grad)
+            for each in examples
+        ]
+        sized = program._replace(operands=tuple(replay.sources(program.operands)))
+        sized = torch.fx.map_arg(sized, lambda node: hint(value_of(node)))
+        return apart(spilled_bytes, sized, layouts, target)
+
+    def recognised(self, region: Region) -> tuple[Replay, Program]:
+        replay = Replay(region)
+        if (key := replay.key) not in self.traced:
+            try:
+                self.traced[key] = replay.program()
+            except FusionError as error:
+                self.traced[key] = error
+        if isinstance(program := self.traced[key], FusionError):
+            raise program.with_traceback(None)
+        self.check(replay, program)
+        if (spilled := self.spills(replay, program)) > HARMLESS_SPILL:
+            raise FusionError(f"its kernel would spill {spilled} bytes")
+        return replay, program
+
+    def best_region(self, seed: Node) -> tuple[tuple[Replay, Program] | None, str]:
+        """And why it is no larger; or why there is none."""
+        refused, tried, reason = set[Node](), set[Region](), ""
+        near = Neighbourhood(seed, refused, self.outer)
+        if ROOTS.isdisjoint(map(name_of, near.after)):
+            return None, ""
+        regions = near.worthwhile_regions()
+        while (regions := [each for each in regions if each not in tried]) and len(tried) < MOST_ATTEMPTS:
+            tried.add(region := regions[0])
+            try:
+                return self.recognised(region), reason
+            except FusionError as error:
+                reason = reason or str(error)
+                if isinstance(error, RefusedStep) and (step := region.nodes[error.place]) is not seed:
+                    refused.add(step)
+                    regions = Neighbourhood(seed, refused, self.outer).worthwhile_regions()
+        return None, reason or "Inductor fuses it with steps that we cannot take, and so moves fewer bytes"
+
+    def with_partner(self, found: tuple[Replay, Program]) -> tuple[Replay, Program]:
+        """K's norm and rotation, if this is Q's: they read the same tables."""
+        region = found[0].region
+        sources = set(map(source_of, region.inputs))
+        for seed in first_reductions(self.graph) if JOINS & region.names else ():
+            if seed not in region.nodes and region.nodes[0] < seed < region.first_reader:
+                other, _ = self.best_region(seed)
+                if other and not sources.isdisjoint(map(source_of, other[0].region.inputs)):
+                    both = region.joined(other[0].region)
+                    try:
+                        return self.recognised(both) if both.can_be_placed else found
+                    except FusionError:
+                        return found
+        return found
+
+    def fuse_all(self) -> None:
+        for seed in first_reductions(self.graph):
+            found, reason = (None, "") if seed in self.done else self.best_region(seed)
+            if not found:
+                if reason:
+                    log.info("Left the norm at %s to Inductor: %s", seed.name, reason)
+                continue
+            replay, program = self.with_partner(found)
+            region = replay.region
+            steps = ", ".join(name_of(node) for node in region.nodes)
+            reason = reason or f"{name_of(region.first_reader)} needs its result"
+            log.info("Fused the norm at %s, as one call of %s. It stops because %s", seed.name, steps, reason)
+            self.done.update(region.nodes)
+            replay.put_in_place(program)
+            if GROUPED & region.names:  # the result may be channels-last where torch's would not be
+                for node in self.graph.find_nodes(op="call_method", target="view"):
+                    node.target = "view" if any(isinstance(each, torch.dtype) for each in node.args) else "reshape"
 
 
-def replace(match: Match) -> None:
-    name, last = "layernorm" if match.center else "rmsnorm", match.last
-    norm = emit(last, last, getattr(ops, name).default, match.x, **match.keywords)
-    last.replace_all_uses_with(norm)
-    erase_unused(last)
-    if terms := fusable_add(match, norm):
-        fused = emit(norm, norm, getattr(ops, f"add_{name}").default, *terms, **match.keywords)
-        fused.meta["example_value"] = (value_of(norm), value_of(match.x))
-        outputs = [emit(norm, old, operator.getitem, fused, index) for index, old in enumerate((norm, match.x))]
-        for old, new in zip((norm, match.x), outputs, strict=True):
-            old.replace_all_uses_with(new)
-            old.graph.erase_node(old)
+def fuse_norms(module: GraphModule, outer: dict[Node, Node], traced: dict[str, Program | FusionError]) -> None:
+    graph = module.graph
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(inner := getattr(module, str(node.target), None), GraphModule):
+            given = [each for user in node.users for each in user.all_input_nodes if each is not node]
+            fuse_norms(inner, dict(zip(inner.graph.find_nodes(op="placeholder"), given, strict=False)), traced)
+    if not ROOTS.isdisjoint(map(name_of, graph.nodes)):
+        prepare(graph)
+        Fuser(graph, outer, traced).fuse_all()
+        graph.lint()
+        module.recompile()
 
 
 def replace_norms(module: GraphModule) -> None:
-    for graph_module in [each for each in module.modules() if isinstance(each, GraphModule)]:
-        for node in list(graph_module.graph.nodes):
-            if node.op == "call_function" and node.target in DROP_INS and is_tensor(node):
-                node.target = DROP_INS[node.target]
-            elif not node._erased and (match := match_at(node)):
-                replace(match)
-        graph_module.graph.lint()
-        graph_module.recompile()
+    fuse_norms(module, {}, {})
 
 
 def compile_backend(

@@ -1,78 +1,29 @@
-"""`patch` and `unpatch`. A patched module is the same object, with a subclass of its class that replaces `forward`."""
+"""`patch` and `unpatch`: which modules of a model are taken."""
 
 import dis
 import inspect
-from collections.abc import Hashable
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.parameter import is_lazy
 
-from .observer import Mismatch
-from .profile import Profile, configuration
-from .recipe import PROFILE
+from ..fusion.assembly import Program
+from ..fusion.errors import FusionError
+from .probe import probed
 from .report import Entry, Report
-from .trials import HALVES, own_tensors
+from .stand_in import StandIn
+from .subclassing import attach, bound_forwards, detach, own_forward_of, patched_class
+from .variant_name import variant_name
+
+Skip = str | type | nn.Module
 
 
-def new_patched(original: Any) -> nn.Module:
+def new_patched(original: Any, keep_16_bit: bool = False) -> nn.Module:
     """Pickles of whole patched models name this function."""
-    return object.__new__(patched_class(original))
-
-
-@cache
-def patched_class(original: Any) -> type:
-    def forward(self: Any, *arguments: Any, **keywords: Any) -> Tensor:
-        profile = self._cutenorm_profile
-        if profile is None:
-            return original.forward(self, *arguments, **keywords)
-        if len(arguments) == 1 and not keywords:
-            x, gate, expected = arguments[0], None, 1
-        else:
-            given = dict(zip((profile.input_name, profile.gate_name), arguments, strict=False), **keywords)
-            x, gate = given.get(profile.input_name), given.get(profile.gate_name)
-            expected = 2 if profile.gate_name and profile.gate_name in given else 1
-        if not isinstance(x, Tensor) or len(arguments) + len(keywords) > expected:
-            raise TypeError(f"{original.__name__} takes {profile.arguments}, and {profile.input_name} must be a tensor")
-        tensors = {name: getattr(self, name) for name in profile.tensor_names}
-        recipe = profile.recipe_for(tensors, x, gate)
-        if not isinstance(recipe, str):
-            return recipe.apply(tensors, x, gate)
-        if x.is_cuda:
-            raise RuntimeError(
-                f"cutenorm cannot stand in for {original.__name__} on this input: {recipe}. Use cutenorm.unpatch."
-            )
-        return original.forward(self, *arguments, **keywords)
-
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return new_patched, (original,), {name: value for name, value in vars(self).items() if name != PROFILE}
-
-    def restore(self: Any, state: dict[str, Any]) -> None:
-        self.__class__ = original
-        original.__setstate__(self, state)
-        attach(self, Profile.of(self))
-
-    members = {
-        "forward": forward,
-        "__reduce_ex__": reduce,
-        "__setstate__": restore,
-        PROFILE: None,
-        "_cutenorm_original": original,
-    }
-    return type(original.__name__, (original,), members | {"__module__": original.__module__})
-
-
-def attach(module: nn.Module, profile: Profile) -> None:
-    original: Any = type(module)
-    module.__class__ = patched_class(original)
-    vars(module)[PROFILE] = profile
-
-
-def detach(module: nn.Module) -> None:
-    """If a wrapper such as FSDP has subclassed our class since, it stays, and defers to the original."""
-    vars(module).pop(PROFILE, None)
-    module.__class__ = vars(type(module)).get("_cutenorm_original", type(module))
+    return object.__new__(patched_class(original, keep_16_bit))
 
 
 @cache
@@ -91,21 +42,38 @@ def children_read_directly(parent: type) -> set[str]:
     return found
 
 
-def describe(model: nn.Module, name: str, module: nn.Module, profile: Profile) -> Entry:
-    """Rounding shows only in 16 bits, so an fp32 module is described as it would be in bf16."""
-    dtype = next((tensor.dtype for tensor in own_tensors(module).values() if tensor.dtype in HALVES), torch.bfloat16)
-    signature = profile.plain_signature(profile.rank, dtype, bool(profile.gate_name))
-    recipe = profile.recipe(signature)
-    if isinstance(recipe, str):  # some keep their parameters in fp32
-        recipe = profile.recipe(signature._replace(parameter_dtypes=(torch.float32,) * len(profile.tensor_names)))
-    if isinstance(recipe, str):
-        raise Mismatch(recipe)
-    notes = ["in 16 bits it rounds other steps too, which now stay in fp32"] * recipe.drops_rounding
+def notes_on(model: nn.Module, name: str) -> str:
     parent_name, _, own_name = name.rpartition(".")
     parent: Any = type(model.get_submodule(parent_name))
-    if own_name in children_read_directly(parent):
-        notes.append(f"{parent.__name__} reads its parameters, and may bypass it")
-    return Entry(name, type(module).__name__, str(recipe), "; ".join(notes))
+    return f"{parent.__name__} reads its parameters, and may bypass it" * (own_name in children_read_directly(parent))
+
+
+def structural_refusal(module: nn.Module) -> str | None:
+    if type(module).__module__.startswith("cutenorm."):
+        return "it runs cutenorm already"
+    if "forward" in vars(module) and not bound_forwards(module):
+        return "something else has replaced its forward"
+    if any(next(child.parameters(), None) is not None for child in module.children()):
+        return "its submodules have parameters"
+    return "its parameters are not made yet" if any(map(is_lazy, module.parameters())) else None
+
+
+def skipped_modules(model: nn.Module, skip: Skip | Iterable[Skip]) -> set[nn.Module]:
+    found: set[nn.Module] = set()
+    for item in skip if isinstance(skip, Iterable) and not isinstance(skip, str | nn.Module) else [skip]:
+        if not isinstance(item, str | type | nn.Module):
+            raise TypeError(f"skip takes names, classes and modules, not {type(item).__name__}")
+        chosen = [
+            module
+            for name, module in model.named_modules(remove_duplicate=False)
+            if module is item
+            or (isinstance(item, str) and fnmatchcase(name, item))
+            or (isinstance(item, type) and isinstance(module, item))
+        ]
+        if not chosen and not isinstance(item, type):
+            raise ValueError(f"skip has {item!r:.100}, which is no module of the model")
+        found.update(inner for module in chosen for inner in module.modules())
+    return found
 
 
 def check_model(model: object) -> None:
@@ -113,30 +81,41 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def patch(model: nn.Module) -> Report:
-    """Makes every module of `model` that computes a norm run cutenorm's kernels, in place, with the same maths."""
+def examined(module: nn.Module, stand_in: StandIn, known: dict[tuple[Any, ...], Program | str]) -> Program | str:
+    try:
+        state, behaviour = stand_in.refresh(module)
+    except FusionError as error:
+        return str(error)
+    key = behaviour, state.obstacle, *(read().shape for read in state.tensors)
+    if key not in known:
+        known[key] = probed(module, stand_in)
+    return known[key]
+
+
+def patch(model: nn.Module, *, skip: Skip | Iterable[Skip] = (), keep_16_bit: bool = False) -> Report:
+    """Makes every module of `model` that computes a norm run cutenorm's kernels, in place, with the same maths.
+
+    `skip` names modules to leave alone, with all that is in them: by name or wildcard, by class, or themselves.
+    With `keep_16_bit`, a norm that would give fp32 under autocast gives autocast's dtype.
+    """
     check_model(model)
+    left_alone, report, known = skipped_modules(model, skip), Report(), dict[tuple[Any, ...], Program | str]()
     unpatch(model)
-    report = Report()
-    refusals: dict[Hashable, str] = {}
-    replaced_parents: list[str] = []  # their children no longer run
+    taken: set[nn.Module] = set()  # the children of a replaced module no longer run
     for name, module in model.named_modules():
-        kind = type(module).__name__
-        if any(name.startswith(f"{outer}.") or not outer for outer in replaced_parents):
+        if module in taken:
             continue
-        try:
-            if refusals.get(key := configuration(module)):
-                raise Mismatch(refusals[key])
-            profile = Profile.of(module)
-            report.entries.append(describe(model, name, module, profile))
-            attach(module, profile)
-            replaced_parents += [name] * bool(module._modules)
-        except Mismatch as mismatch:
-            refusals[key] = str(mismatch)
-            if "norm" in f"{kind} {name.rpartition('.')[2]}".lower() and not isinstance(module, nn.Identity):
-                report.entries.append(Entry(name, kind, None, str(mismatch)))
-            else:
-                report.other_modules += 1
+        kind, stand_in = type(module).__name__, StandIn(own_forward_of(module, keep_16_bit))
+        refusal = "it is in skip" if module in left_alone else structural_refusal(module)
+        found = refusal or examined(module, stand_in, known)
+        if isinstance(found, Program):
+            report.entries.append(Entry(name, kind, variant_name(found), notes_on(model, name)))
+            attach(module, stand_in, keep_16_bit)
+            taken.update(module.modules())
+        elif "norm" in f"{kind} {name.rpartition('.')[2]}".lower() and not isinstance(module, nn.Identity):
+            report.entries.append(Entry(name, kind, None, found))
+        else:
+            report.other_modules += 1
     return report
 
 

@@ -14,8 +14,8 @@ from .finish import cutenorm_finish
 from .forward import cutenorm_forward
 from .groups import cutenorm_groups
 from .groups.shorten import cutenorm_shorten
-from .pair import cutenorm_pair
 from .transpose import cutenorm_transpose
+from .two_parts import cutenorm_pair
 
 LEAST_CUDA = {"sm_107": (13, 4), "sm_110": (13, 0)}
 KERNELS = {

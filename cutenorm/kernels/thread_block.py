@@ -67,7 +67,8 @@ class ThreadBlock(Invariant):
                 self.staged[operand.name] = copy
         self.column_major = [copy for copy in self.copies.values() if isinstance(copy, ColumnMajorCopy)]
         statistics = [copy for copy in self.scalar_copies.values() if isinstance(copy, TileStatistic)]
-        self.tile_inputs = [*statistics, *(copy for copy in self.column_major if not copy.operand.written)]
+        read = [copy for copy in self.column_major if not copy.operand.written]
+        self.tile_inputs: list[TileStatistic | ColumnMajorCopy] = [*statistics, *read]
         self.shares_tables = spec.table_run > 1 and spec.table_run % tiling.rows_per_thread == 0
 
     def copy_for(self, operand: Operand) -> StridedCopy:

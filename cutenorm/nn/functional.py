@@ -1,10 +1,14 @@
 """torch.nn.functional's norms, with their signatures, defaults, output dtypes and strides."""
 
 import math
+import sys
 from collections.abc import Sequence
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..channel_groups import GroupOptions, describe_groups
 from ..named_functions import norm_over
@@ -24,6 +28,18 @@ def autocast_widens(name: str, device: str) -> bool:
     return autocast_knows(f"aten::{name}", device)
 
 
+@constant_under_dynamo
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def is_for_torch(input: Tensor) -> bool:
+    """Whether a tracer or an exporter that cannot hold our ops is at work, or the input is nested."""
+    if not isinstance(input, Tensor):
+        return isinstance(input, torch.fx.Proxy)
+    return input.is_nested or (is_exporting_to_onnx() if is_compiling() else torch.jit.is_tracing())
+
+
 def autocast_dtype(name: str, input: Tensor) -> torch.dtype | None:
     device = "cuda" if isinstance(input, Tensor) and input.is_cuda else "cpu"
     widened = torch.is_autocast_enabled(device) and autocast_widens(name, device)
@@ -38,6 +54,8 @@ def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """y = x / sqrt(mean(x^2) + eps) * weight. `eps` defaults to the epsilon of the dtype that is computed in."""
+    if is_for_torch(input):
+        return F.rms_norm(input, normalized_shape, weight, eps)  # type: ignore[arg-type]
     is_tensor = isinstance(input, Tensor)
     if eps is None:
         eps = 2.0**-52 if is_tensor and input.dtype == torch.float64 else 2.0**-23
@@ -55,6 +73,8 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """y = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
+    if is_for_torch(input):
+        return F.layer_norm(input, normalized_shape, weight, bias, eps)
     return norm_over(normalized_shape, input, weight, bias, options_for("layer_norm", input, eps))[0]
 
 
@@ -62,6 +82,12 @@ def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """LayerNorm over each group of channels. y keeps a channels-last layout, which torch's on a GPU does not."""
+    if is_for_torch(input):
+        return F.group_norm(input, num_groups, weight, bias, eps)
     groups, out_dtype = whole_number("num_groups", num_groups), autocast_dtype("group_norm", input)
     options = GroupOptions(groups, eps, out_dtype=out_dtype, least_eps=-math.inf, name="input")
     return call(describe_groups, options, (input, weight, bias, None))[0]
+
+
+for ours in (rms_norm, layer_norm, group_norm):  # torch.jit.script compiles torch's function in place of ours
+    vars(ours)["__prepare_scriptable__"] = partial(getattr, F, ours.__name__)

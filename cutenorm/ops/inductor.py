@@ -9,13 +9,15 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+from ..formula.text import from_text
 from ..runtime.cubin import package_hash
 from ..torch_private import inductor
+from .inductor_layouts import LAYOUT_PARTS, chosen_layouts
 from .library import in_formula_order, ops
 
 PARTS = {
-    "ir": ("ExternKernel", "InputsKernel", "MutationOutput", "FixedLayout", "NoneLayout", "TensorBox"),
-    "lowering": ("register_lowering", "fallback_handler", "add_layout_constraint", "constrain_to_fake_tensors"),
+    "ir": ("ExternKernel", "InputsKernel", "MutationOutput", "FixedLayout", "NoneLayout", "TensorBox", *LAYOUT_PARTS),
+    "lowering": ("register_lowering", "fallback_handler"),
     "utils": ("convert_shape_to_inductor",),
     "virtualized": ("V",),
 }
@@ -40,8 +42,9 @@ def define_lowerings(parts: Any) -> None:
     class Result(parts.InputsKernel):
         """A buffer that Inductor allocates, or reuses, just before the call."""
 
-        def __init__(self, call: Any, example: Any) -> None:
+        def __init__(self, call: Any, example: Any, order: Sequence[int] | None) -> None:
             shape, strides = map(parts.convert_shape_to_inductor, (example.shape, example.stride()))
+            strides = parts.FlexibleLayout.stride_ordered(shape, order) if order else strides
             super().__init__(
                 name=None, layout=parts.FixedLayout(example.device, example.dtype, shape, strides), inputs=[]
             )
@@ -57,14 +60,14 @@ def define_lowerings(parts: Any) -> None:
             return True
 
     class KernelCall(parts.ExternKernel):
-        def __init__(self, maker: str, tensors: Sequence[Any], examples: Sequence[Any], written: int = 0) -> None:
-            """`maker` is an expression for a function that takes `tensors`, then a buffer for each example."""
+        def __init__(self, maker: str, tensors: Sequence[Any], results: Sequence[Any], written: int = 0) -> None:
+            """`maker` is an expression for a function that takes `tensors`, then a buffer for each result."""
             inputs = self.unwrap_storage([self.realize_input(tensor) for tensor in tensors])
             nothing = parts.NoneLayout(device=inputs[0].get_device())
             super().__init__(None, nothing, inputs)
             self.maker, self.name = maker, parts.V.graph.register_buffer(self)
             parts.V.graph.register_operation(self)
-            self.results = [Result(self, example) for example in examples]
+            self.results = [Result(self, example, order) for example, order in results]
             self.mutation_outputs = [
                 parts.MutationOutput(nothing, each, self) for each in inputs[len(inputs) - written :]
             ]
@@ -98,13 +101,13 @@ def define_lowerings(parts: Any) -> None:
                 return lower(graph.current_node.meta.get("val"), *arguments, **keywords)
 
             parts.register_lowering(op, type_promotion_kind=None)(lower_for_python)
-            parts.add_layout_constraint(op, parts.constrain_to_fake_tensors)
 
         return register
 
     @lowering(ops._evaluate.default)
     def evaluate(examples: Any, operands: Any, dependent_launch: int, formula: str, numbers: Any) -> list[Any]:
-        call = KernelCall(f"formula({dependent_launch}, {formula!r}, {tuple(numbers)!r}, False)", operands, examples)
+        maker = f"formula({dependent_launch}, {formula!r}, {tuple(numbers)!r}, False)"
+        call = KernelCall(maker, *chosen_layouts(parts, from_text(formula), operands, examples))
         return [parts.TensorBox.create(result) for result in call.results]
 
     @lowering(ops._evaluate_into.default)
@@ -116,4 +119,4 @@ def define_lowerings(parts: Any) -> None:
 
     @lowering(ops._transpose_forward.default)
     def transpose(example: Any, x: Any) -> Any:
-        return parts.TensorBox.create(KernelCall("transpose()", [x], [example]).results[0])
+        return parts.TensorBox.create(KernelCall("transpose()", [x], [(example, None)]).results[0])

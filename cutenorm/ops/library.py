@@ -59,8 +59,11 @@ def evaluate_into_fake(inputs: list[Tensor], destinations: list[Tensor], sources
     evaluate_fake(in_formula_order(inputs, destinations, sources), *request)
 
 
-def define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    library.define(name + signature, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+def define(
+    name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], any_strides: bool = False
+) -> None:
+    tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.needs_exact_strides] * (not any_strides)]
+    library.define(name + signature, tags=tags)
     for device in ("CUDA", "CPU"):
         library.impl(name, kernel, device)
     library.impl(name, fake, "Meta")
@@ -74,5 +77,5 @@ def define_composite(name: str, signature: str, function: Callable[..., Any]) ->
         library.impl(name, function, key)
 
 
-define("_evaluate", SIGNATURE, evaluate, evaluate_fake)
+define("_evaluate", SIGNATURE, evaluate, evaluate_fake, any_strides=True)  # see inductor_layouts.py
 define("_evaluate_into", INTO_SIGNATURE, evaluate_into, evaluate_into_fake)

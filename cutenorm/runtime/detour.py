@@ -14,7 +14,7 @@ from ..tuning.tall_tiles import FEWEST_TILE_ROWS, is_too_wide
 from .axes import MergedAxes, Strided, View
 from .bundle import BundleError
 from .device import Device
-from .launches import Schedule, transpose_schedule, views_of
+from .launches import Launch, Schedule, transpose_schedule, views_of
 
 Planner = Callable[[Formula, Sequence[Strided], Sequence[int], Mapping[str, float], Device], Schedule]
 
@@ -38,7 +38,7 @@ def matrices(view: View, shape: Sequence[int]) -> Strided | None:
 def dense_rows(view: View, shape: Sequence[int]) -> Strided:
     """With the leading axes in the order that they have in the view."""
     strides, covered = [1] * len(shape), shape[-1]
-    for axis in reversed(sorted(range(len(shape) - 1), key=lambda axis: -(view.strides[axis] or math.inf))):
+    for axis in sorted(range(len(shape) - 2, -1, -1), key=lambda axis: view.strides[axis] or math.inf):
         strides[axis], covered = covered, covered * shape[axis]
     return Strided(tuple(shape), tuple(strides), view.operand.itemsize)
 
@@ -58,7 +58,8 @@ def with_detours(
     ]
     if not found or not is_too_wide(int(shape[-1]), max(map(sum, itemsizes)), device.target):
         return planner(formula, tensors, shape, values, device)
-    numbers, before, after = {at: len(tensors) + index for index, at in enumerate(found)}, [], []
+    numbers = {at: len(tensors) + index for index, at in enumerate(found)}
+    before, after = list[Launch](), list[Launch]()
     try:
         for at, each in found.items():
             if views[at].operand.written:

@@ -57,9 +57,6 @@ class Kernel:
         self.function = checked(cuda.cuModuleGetFunction(module, cubin.symbol.encode()), doing)
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuFuncSetAttribute(self.function, limit, most_shared_memory), "allowing shared memory")
-        if cluster > 8:
-            large = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-            checked(cuda.cuFuncSetAttribute(self.function, large, 1), "allowing a large cluster")
 
     def configuration(self, dependent: bool, shared_memory: int) -> Any:
         """Each block gets what the kernel needs, or `shared_memory` bytes if that is more."""

@@ -1,4 +1,4 @@
-"""The launches of a formula over groups of channels: one where a cluster can hold a slab, and else one for each pass."""
+"""The launches of a formula over groups of channels: one if a cluster can hold a slab, or else one for each pass."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -63,10 +63,11 @@ def group_schedule(
     first = axes.views[0]
     channels_last = bool(axes.rows == 1 or (channels > 1 and first.step < first.strides[-1]))
     element_bytes = sum(each.itemsize for each in read)
-    sample = Sample(channels, formula.groups or 1, axes.rows, read[0].dtype, channels_last, element_bytes, len(read))
+    counts = len(read), sum(each.role is Role.PARAMETER for each in operands)
+    sample = Sample(channels, formula.groups or 1, axes.rows, read[0].dtype, channels_last, element_bytes, *counts)
 
     def spec_for(tiling: SlabTiling, passes: Sequence[int]) -> GroupSpec:
-        placed = list(operands)
+        placed, tiling = list(operands), group_split.for_batch(tiling, sample, samples)
         for at, view in zip(streams, axes.views, strict=True):
             access = stream_access(view, strides[at][0], axes, sample, tiling)
             placed[at] = replace(operands[at], access=access, axes=len(axes.sizes))

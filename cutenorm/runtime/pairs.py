@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..tiling import PairSpec, Variant
 from .device import Device, Recorder
-from .launches import Launch, Schedule
+from .launches import Launch, Schedule, Sum
 from .symbolic import larger
 
 
@@ -37,7 +37,7 @@ class Share:
 
 
 def in_turn(jobs: Sequence[Job], devices: Sequence[Device], tensors: int) -> Schedule:
-    launches, workspaces, sums, dependent = [], list[int](), [], None
+    launches, workspaces, sums, dependent = list[Launch](), list[int](), list[Sum](), None
     for job, device in zip(jobs, devices, strict=True):
         own = job.plan(device).renumbered(job.tensors, tensors + len(workspaces))
         launches += own.launches

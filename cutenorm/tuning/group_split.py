@@ -1,4 +1,4 @@
-"""How a sample is cut up for GroupNorm. Nothing here knows the batch size, so a sample's bits cannot depend on it."""
+"""How a sample is cut up for GroupNorm. The cut ignores the batch size, so a sample's bits cannot depend on it."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -6,16 +6,15 @@ from typing import Literal
 from ..dtypes import ITEMSIZE
 from ..slabs import SlabTiling
 from ..spec import VECTOR_BYTES, Target
-from ..tiling import WARP, ceil_div
+from ..tiling import WARP
 from .row_split import LARGEST_CLUSTER
 
-KIB = 1024
-THREADS, MOST_THREADS = 256, 512
-SMS, MOST_BLOCKS = 132, 1056
-MOST_STATES = 4608
-LEAST_BLOCK_BYTES = 64 * KIB  # of a spread sample
-WANTED_STASH, MOST_STASH = 40 * KIB, 84 * KIB
-SPREAD_AHEAD, ON_CHIP_AHEAD = 3, 6
+KIB, MIB = 2**10, 2**20
+MOST_THREADS, SMS = 512, 132
+MOST_BLOCKS, LEAST_BLOCK_BYTES = 8 * SMS, 60 * KIB  # of a spread sample. The first bounds the workspace.
+MOST_STATES = 4608  # that a block merges by itself
+SMALL_SAMPLE = 24 * MIB  # it stays in the L2 cache between the passes, and each block's start and end count
+MOST_PREFETCHED = 48 * MIB  # of a whole call. Past that, blocks come in waves, and prefetching only adds instructions.
 SHORTEST_RUN = 64  # bytes of a pixel that a channels-last slab holds
 
 
@@ -28,6 +27,7 @@ class Sample:
     channels_last: bool
     element_bytes: int  # that a pass reads
     streams: int
+    parameters: int  # along the channels
 
     @property
     def group_size(self) -> int:
@@ -48,6 +48,10 @@ class Sample:
             return MOST_THREADS // 4
         return self.vector_size * (MOST_THREADS if self.channels_last else MOST_THREADS // WARP)
 
+    @property
+    def is_small(self) -> bool:
+        return bool(self.bytes_of(self.channels) <= self.streams * SMALL_SAMPLE)
+
     def slab_sizes(self) -> list[int]:
         """The channels of whole groups that one block can hold; those that make whole vectors, if any do."""
         sizes = range(self.group_size, min(self.channels, self.most_channels) + 1, self.group_size)
@@ -60,19 +64,33 @@ class Sample:
         return channels * self.element_bytes * self.pixels
 
 
-def tiling_of(sample: Sample, channels: int, cluster: int, threads: int = THREADS) -> SlabTiling:
+def tiling_of(sample: Sample, channels: int, cluster: int, threads: int) -> SlabTiling:
+    """With about that many threads, and two vectors in each turn if they are small."""
     threads_along: Literal["channels", "pixels"] = "channels" if sample.channels_last else "pixels"
-    batch = 2 if sample.element_bytes <= 2 else 1
-    tiling = SlabTiling(
-        sample.vector_size, sample.vectors_along, threads_along, channels, 1, batch, SPREAD_AHEAD, cluster, 0
-    )
+    batch = 2 if sample.element_bytes <= 4 else 1
+    tiling = SlabTiling(sample.vector_size, sample.vectors_along, threads_along, channels, 1, batch, 3, cluster, 0)
     slots, lanes = tiling.channel_slots, 1
-    while (2 * lanes * slots <= 1.5 * threads or lanes < 4 * (threads_along == "pixels")) and (
+    while (2 * lanes * slots <= min(1.5 * threads, MOST_THREADS) or lanes < 4 * (threads_along == "pixels")) and (
         sample.pixels > cluster * lanes * tiling.step_pixels
     ):
         lanes *= 2
     tiling = replace(tiling, pixel_lanes=lanes)
-    return replace(tiling, blocks_per_sm=max(1, (1024 if sample.streams == 1 else 640) // tiling.threads))
+    if sample.streams > 1:
+        return replace(tiling, blocks_per_sm=max(1, min(4, 640 // tiling.threads)))
+    # A vector of channels needs registers for each one's parameters, and spills with the 64 that 1024 threads leave.
+    resident = 1024 if sample.vectors_along == "pixels" else 768 if sample.parameters <= 2 else 512
+    return replace(tiling, blocks_per_sm=max(1, resident // tiling.threads))
+
+
+def cluster_for(sample: Sample, channels: int, target: Target) -> int:
+    """Pairs of blocks are best while they have room: 2 x 1280 x 32 x 32 took 1.24 so, and 1.69 in fours."""
+    cluster, slab = 1, sample.bytes_of(channels)
+    while cluster < (LARGEST_CLUSTER if target.clusters else 1):
+        too_few = sample.channels // channels * cluster < 64 and slab >= cluster * 32 * KIB
+        if not (too_few or slab > cluster * (84 if cluster <= 2 else 40) * KIB):
+            break
+        cluster *= 2
+    return cluster
 
 
 def on_chip_tiling(sample: Sample, target: Target) -> SlabTiling | None:
@@ -81,30 +99,43 @@ def on_chip_tiling(sample: Sample, target: Target) -> SlabTiling | None:
         return None
     long_enough = SHORTEST_RUN // ITEMSIZE[sample.dtype] if sample.channels_last else 0
     fitting = (size for size in sizes if size >= long_enough and sample.bytes_of(size) >= 8 * KIB)
-    channels, cluster = next(fitting, sizes[-1]), 1
-    while cluster < (LARGEST_CLUSTER if target.clusters else 1):
-        too_few = sample.channels // channels * cluster < 128 and sample.bytes_of(channels) >= cluster * 32 * KIB
-        if not (too_few or sample.bytes_of(channels) > cluster * WANTED_STASH):
-            break
-        cluster *= 2
-    most = min(MOST_STASH, target.shared_memory // 2)
-    if sample.bytes_of(channels) > cluster * most:
+    channels = next(fitting, sizes[-1])
+    cluster = cluster_for(sample, channels, target)
+    # A block loads, waits and then stores, so an SM needs several. With 40 KB of x in each, channels-last
+    # 2 x 640 x 64 x 64 took 2.3 on the chip, and 1.68 in two passes.
+    most = 84 if cluster <= 2 else min(64, 32 * sample.streams) if sample.channels_last else 64
+    if sample.bytes_of(channels) > cluster * min(most * KIB, target.shared_memory // 2):
         return None
-    return replace(tiling_of(sample, channels, cluster), ahead=ON_CHIP_AHEAD)
+    if sample.streams == 1:
+        return replace(tiling_of(sample, channels, cluster, 256), ahead=8, prefetched_turns=8 if cluster <= 2 else 3)
+    if sample.channels_last and cluster > 2:
+        return replace(tiling_of(sample, channels, cluster, 128), ahead=4, prefetched_turns=2)
+    return replace(tiling_of(sample, channels, cluster, 256), batch=1, ahead=6, prefetched_turns=3)
 
 
 def spread_tiling(sample: Sample, target: Target) -> SlabTiling:
-    """For a launch for each pass."""
-    sizes = sample.slab_sizes() or [sample.most_channels]
-    return tiling_of(sample, sizes[-1 if sample.channels_last else 0], 1)
+    """For a launch for each pass. A block merges all its groups' states, so a small sample gets narrow slabs."""
+    sizes, is_small = sample.slab_sizes() or [sample.most_channels], sample.is_small and sample.channels_last
+    narrow = next((size for size in sizes if size >= 128), sizes[-1]) if is_small else sizes[-1]
+    threads = MOST_THREADS if is_small and sample.streams == 1 else 256
+    tiling = tiling_of(sample, narrow if sample.channels_last else sizes[0], 1, threads)
+    ring = (tiling.ahead + 1) * tiling.batch * tiling.threads * tiling.vector_size * sample.element_bytes
+    batch = tiling.batch if ring <= target.shared_memory * 2 // 5 else 1
+    return replace(tiling, batch=batch, prefetched_turns=3 if sample.streams == 1 else 2)
 
 
 def splits_of(sample: Sample, tiling: SlabTiling, slabs: int) -> int:
     """The blocks that share a slab. A sample's come to a multiple of the SMs, which then end together."""
-    blocks = SMS
-    while blocks < MOST_BLOCKS and sample.bytes_of(sample.channels) >= 2 * blocks * LEAST_BLOCK_BYTES:
+    blocks, most = SMS, SMS if sample.is_small or sample.streams > 1 else MOST_BLOCKS
+    while blocks < most and sample.bytes_of(sample.channels) >= 2 * blocks * LEAST_BLOCK_BYTES:
         blocks *= 2
     splits = max(1, blocks // slabs)
     while splits > 1 and sample.pixels < splits * tiling.step_pixels:
         splits //= 2
     return splits
+
+
+def for_batch(tiling: SlabTiling, sample: Sample, samples: int) -> SlabTiling:
+    """All that depends on the batch size. It changes no bit."""
+    fits = samples * sample.bytes_of(sample.channels) <= MOST_PREFETCHED
+    return tiling if fits else replace(tiling, prefetched_turns=0)

@@ -65,8 +65,11 @@ def for_many_rows(spec: NormSpec, target: Target, tiling: Tiling) -> Tiling:
         held = max(1, min(spec.table_run, 4 // (tiling.vectors * streams(spec))))
         return replace(tiling, rows_per_thread=held, stages=1, early_parameters=early)
     if spec.width % tiling.vector_size:
-        if takes_moments(spec) and streams(spec) == 1 and not spec.costly_steps and tiling.vectors < 4:
-            return replace(tiling, rows_per_thread=2)  # they share each parameter's load: 1.34 -> 1.20 at width 3001
+        if takes_moments(spec) and streams(spec) == 1 and not spec.costly_steps and tiling.vectors <= 4:
+            # Two rows share each parameter's load: 1.34 -> 1.20 at width 3001, and 1.35 -> 1.21 at 5001.
+            blocks = max(2, 512 // tiling.threads) if tiling.vectors == 4 and tiling.threads <= 384 else 0
+            if tiling.vectors < 4 or blocks:
+                return replace(tiling, rows_per_thread=2, blocks_per_sm=blocks)
         # Shifted rows already wait in shared memory. Left to itself, the compiler spills to reach 40 registers.
         return replace(tiling, blocks_per_sm=max(1, (1152 if tiling.vectors < 4 else 768) // tiling.threads))
     if tiling.vectors > 6:  # staging frees the registers for a second block on each SM: 1.39 -> 1.06 at width 262144

@@ -33,6 +33,8 @@ def most_threads(spec: NormSpec, vectors: int) -> int:
 
 def odd_width_split(spec: NormSpec, target: Target, size: int) -> Tiling | None:
     """The one of which most fit in a block. A warp's edges cost as much as a vector, so three win a tie."""
+    if is_heavy(spec) and not is_crowded(spec) and 3 * WARP * size < spec.width <= 4 * WARP * size:
+        return row_split(spec.width, size, 4)  # one warp needs no barrier: LayerNorm at width 1001, 1.33 -> 1.21
     fewest = cluster_split(spec.width, size, target, [(most_threads(spec, 3), 3)])
     if fewest.column_tiles > 1:
         return None
@@ -69,7 +71,7 @@ def backward_tilings(spec: NormSpec, target: Target, short_segments: bool) -> It
         tiling = replace(tiling, block_rows=block_rows, blocks_per_sm=1, early_parameters=True, prefetched_tiles=1)
         yield from (replace(tiling, stages=stages) for stages in range(6 - min(4, tiling.rows_per_thread), 1, -1))
     elif tiling.column_tiles == 1:
-        if spec.width % tiling.vector_size and tiling.warps > 1 and tiling.cluster == 1:
+        if spec.width % tiling.vector_size and (tiling.warps > 1 or tiling.vectors > 3) and tiling.cluster == 1:
             # Rows in blocks of their own share no barrier: 1.34 -> 1.18 at width 3001, and 1.30 -> 1.13 at 4097.
             blocks = most_threads(spec, tiling.vectors) // tiling.threads_per_row
             own = replace(tiling, stages=2, blocks_per_sm=blocks, early_parameters=True, prefetched_tiles=1)

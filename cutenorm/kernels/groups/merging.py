@@ -46,7 +46,7 @@ class GroupMerger(Invariant):
     def merged_lists(
         self, lists: int, length: Index, size: int, read: Callable[[Index, Index], State], merge: Merge
     ) -> Iterator[tuple[Index, State]]:
-        """A few lanes take each list. The caller's loop body runs in one of them, with the list and its merged state."""
+        """A few lanes take each list. The caller's loop body runs in one of them, with the list and its state."""
         threads = self.tiling.threads
         lanes = min(
             WARP,

@@ -63,7 +63,7 @@ class Sweep(Invariant):
             for each in self.reductions
             if not takes_moments
         ]
-        # Each element of a vector has a state of its own: its sums, or Welford's mean and M2 with a count that all share.
+        # Each element of a vector has its own state: its sums, or Welford's mean and M2 with a shared count.
         self.totals = {
             factored(hoisted(each))[0]: registers(self.size) for each in (*self.terms, *self.summed.values())
         }

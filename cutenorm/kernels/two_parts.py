@@ -1,4 +1,4 @@
-"""One launch for both parts of a formula. A block finds its part and its place in that part's grid, and runs as usual."""
+"""One launch for both parts of a formula. A block finds its part and its place in that grid, and runs as usual."""
 
 from cutlass import Constexpr, Int32, Numeric, Uint32, cute
 

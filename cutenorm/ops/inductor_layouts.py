@@ -1,0 +1,59 @@
+"""The layouts of a formula's tensors in Inductor's graphs, where convolutions may have turned them channels-last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..formula.definition import Formula
+
+LAYOUT_PARTS = ("FlexibleLayout", "is_storage_and_layout", "get_stride_order")
+Order = Sequence[int]  # for each axis, how many have smaller strides
+CHANNELS_LAST_ORDER = (3, 0, 2, 1)
+
+
+def chosen_layouts(
+    parts: Any, formula: Formula, operands: Sequence[Any], results: Sequence[Any]
+) -> tuple[list[Any], list[tuple[Any, Order | None]]]:
+    """The operands in memory, and each example of a result with the order that it gets in place of its own.
+
+    The kernels take any strides, so nothing that is in memory already is copied. Whatever lay as the first stream does
+    in eager torch lies as it does here.
+    """
+    graph = parts.V.graph
+    examples = [node.meta["val"] for node in graph.current_node.args[0]]
+
+    def is_fixed(operand: Any) -> bool:
+        return parts.is_storage_and_layout(operand) and isinstance(operand.get_layout(), parts.FixedLayout)
+
+    def order_of(strides: Sequence[Any]) -> Order:
+        return parts.get_stride_order(parts.convert_shape_to_inductor(strides), graph.sizevars.shape_env)
+
+    def axes(order: Order, example: Any) -> list[int]:
+        sizes = parts.convert_shape_to_inductor(example.shape)
+        return [axis for axis in sorted(range(len(order)), key=order.__getitem__) if sizes[axis] != 1]
+
+    streams = [index for index, each in enumerate(formula.operands) if each.step == "element"]
+    fixed = [at for at in streams if is_fixed(operands[at]) and 0 not in operands[at].get_stride()[1:]]
+    lead, order = examples[(fixed or streams or [0])[0]], None
+    if fixed and len(formula.parts) == 1:
+        order = order_of(operands[fixed[0]].get_stride())
+    elif formula.groups and graph.layout_opt and lead.dim() == len(CHANNELS_LAST_ORDER):
+        order = CHANNELS_LAST_ORDER
+
+    def new_order(example: Any) -> Order | None:
+        if order is None or example.dim() != lead.dim():
+            return None
+        own, eager = axes(order_of(example.stride()), example), axes(order_of(lead.stride()), lead)
+        follows = len(own) == len(eager) and (formula.groups or own == eager)
+        return order if follows and own != axes(order, lead) else None
+
+    def in_memory(index: int) -> Any:
+        operand, example = operands[index], examples[index]
+        if is_fixed(operand):
+            return operand
+        if index in streams and (wanted := new_order(example)):
+            return parts.ExternKernel.require_stride_order(operand, wanted)
+        return parts.ExternKernel.require_exact_strides(operand, parts.convert_shape_to_inductor(example.stride()))
+
+    is_stream = [output.extent == "element" and output.spans is None for output in formula.outputs]
+    placed = [(each, new_order(each) if flag else None) for each, flag in zip(results, is_stream, strict=True)]
+    return [*map(in_memory, range(len(operands)))], placed
