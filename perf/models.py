@@ -32,7 +32,7 @@ WAYS = {
 TURNS = 21
 PRODUCTS = re.compile(r"gemm|nvjet|cutlass(?!.*cutenorm)|xmma|cudnn|conv(?!ert)|flash|fmha|sdpa|wgrad|dgrad", re.I)
 TITLES = {
-    "us": ("Milliseconds a step", "{:.2f}", 1e3),
+    "us": ("Milliseconds a step", "{:.3f}", 1e3),
     "outside_us": ("Device milliseconds outside GEMMs, convolutions and attention", "{:.3f}", 1e3),
     "peak_bytes": ("Peak MiB of a step", "{:.0f}", 2**20),
 }

@@ -43,7 +43,8 @@ def check_groups(call: SeededCall, device: str) -> None:
     copies = {name: each.contiguous() for name, each in (inputs | {"dy": dy}).items()}
     expected = expected_in_groups(copies, keywords["num_groups"], Reference(True, 1e-5, **options))
     with guarded_allocations():
-        y = cutenorm.group_norm(**keywords | {name: each.requires_grad_() for name, each in inputs.items()})
+        keywords |= {name: each.requires_grad_() for name, each in inputs.items()}
+        y = cutenorm.group_norm(**keywords)
         gradients = torch.autograd.grad(y, list(inputs.values()), dy)
     for name, result in zip(["y", *(f"d{name}" for name in inputs)], [y, *gradients], strict=True):
         require_contract(name, result, expected[name])

@@ -50,7 +50,7 @@ def in_place(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tenso
 
 
 def transposed_norm(x: Tensor, weight: Tensor) -> Tensor:
-    return cutenorm.rmsnorm(x.t(), weight)
+    return cutenorm.rmsnorm(x, weight, dim=0)
 
 
 def rotations(new: Callable[..., Tensor]) -> Iterator[Callable[[], Any]]:

@@ -5,6 +5,7 @@ import random
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from cutenorm import flashinfer
 from cutenorm.__main__ import parser
 from cutenorm.commands.model_config import read_config
 from cutenorm.commands.precompile import variants_for
-from cutenorm.runtime import sources
+from cutenorm.runtime import detour, sources
 from cutenorm.runtime.bundle import Bundle, write_bundle
 from cutenorm.runtime.cubin import Cubin
 from cutenorm.runtime.execution import recording
@@ -79,7 +80,11 @@ def test_a_bundle_serves_any_row_count_strides_and_alignment(width):
             lambda: flashinfer.rmsnorm_quant(new(*x.shape, dtype=torch.float8_e4m3fn), x, weight, 0.5),  # noqa: B023
             lambda: cutenorm.rmsnorm(x.requires_grad_(), weight.requires_grad_()).backward(other),  # noqa: B023
         ]
-        with recording(HOPPER) as recorder:
+        # A transposed copy is only a faster way, which a call does without if the bundle lacks its kernel.
+        with (
+            recording(HOPPER) as recorder,
+            mock.patch.object(detour, "transpose_schedule", side_effect=cutenorm.BundleError),
+        ):
             pick.choice(calls)()
         assert recorder.general and recorder.general.keys() <= held
 

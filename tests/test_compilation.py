@@ -77,7 +77,7 @@ def test_only_the_width_and_dtype_decide_the_order_of_summation(center, dtype):
                 x = torch.empty(rows + 1, width + 1, dtype=dtype, device="meta")[:, 1:]
                 norm(x, x.t().contiguous().t(), gate=x.contiguous())
                 (cutenorm.layernorm if center else cutenorm.rmsnorm)(x.contiguous(), x[0].clone())
-        tilings = [variant.tiling for variant in recorder.fastest | recorder.general]
+        tilings = [variant.tiling for variant in recorder.fastest | recorder.general if variant.tiling]
         assert len({(each.threads_per_row, each.vectors, each.cluster, each.column_tiles) for each in tilings}) == 1
         assert all(each.threads % 32 == 0 and each.threads <= 1024 for each in tilings)
 

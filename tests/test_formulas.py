@@ -46,7 +46,7 @@ IN_TORCH = {
     "deviations": lambda a: a.var(-1, keepdim=True, correction=0) * a.shape[-1],
     "length": lambda a: a.norm(dim=-1, keepdim=True),
 }
-# These take an eps or a dtype, or have no gradient. The tests of the norms and of quantisation cover them.
+# These take settings, or have no gradient. The tests of norms, rotations and quantisation cover them.
 ELSEWHERE = {
     "round",
     "detach",
@@ -59,6 +59,7 @@ ELSEWHERE = {
     "block_peak",
     "quantise",
     "dropout",
+    *("rotate", "if_rotated", "angles", "look_up"),
 }
 
 

@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import lru_cache, wraps
 from itertools import count
 from threading import get_ident
@@ -22,7 +23,7 @@ from .assembly import Program
 from .errors import FusionError
 from .recogniser import StandIns
 from .surroundings import Surroundings, is_setting
-from .tracing import Blank, apart, trace, tracers
+from .tracing import Blank, apart, quietly, trace, tracers
 from .views import ANY_SIZE, take_views
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -96,8 +97,10 @@ def trace_call(
         values = [next(unused) if value == TENSOR else value for value in settings]
         return function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
 
+    captured = [read() for read in surroundings.tensors]
     try:
-        return plain_tuples(apart(trace, run, blanks, [read() for read in surroundings.tensors], autocast, stand_ins))
+        with quietly() if stand_ins else nullcontext():
+            return plain_tuples(apart(trace, run, blanks, captured, autocast, stand_ins))
     except Exception:
         if stand_ins:  # with the true sizes it works, or raises what the caller should see
             return None

@@ -1,9 +1,10 @@
 """Runs a function under the recogniser."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from threading import get_ident
 from typing import Any, NamedTuple, TypeVar
@@ -120,6 +121,14 @@ def trace(
         container = type(returned).__name__ if type(returned) in (tuple, list) else ""
         results = [originals.get(id(each), each) for each in (returned if container else [returned])]
         return Assembly(recogniser, [blank.name for blank in blanks]).program(results, container)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a trace on made-up sizes, about which the function may warn."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 @cache

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from ..fusion.assembly import Program
 from ..fusion.errors import FusionError
+from ..fusion.tracing import quietly
 from .probe import probed
 from .report import Entry, Report
 from .stand_in import StandIn
@@ -88,7 +89,8 @@ def examined(module: nn.Module, stand_in: StandIn, known: dict[tuple[Any, ...], 
         return str(error)
     key = behaviour, state.obstacle, *(read().shape for read in state.tensors)
     if key not in known:
-        known[key] = probed(module, stand_in)
+        with quietly():
+            known[key] = probed(module, stand_in)
     return known[key]
 
 
