@@ -75,7 +75,7 @@ def group_norms(new: Callable[..., Tensor]) -> Iterator[Callable[[], Any]]:
         ((2, 80, 32, 32), 2, False),
         ((1, 40, 48, 40), 4, True),
         ((1, 4, 400, 400), 1, False),
-        ((1, 64, 131, 90), 64, True),
+        ((1, 128, 131, 90), 64, True),
     ):
         x = new(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else new(*shape)
         parameters = {"weight": new(shape[1]), "bias": new(shape[1]), "pre_bias": new(*shape[:2])}
@@ -166,7 +166,8 @@ def main() -> None:
         print(len(on_all_cores(sources.compiled, variants_for(current_target()))), "kernels")
         return
     distances = [difference(ours(), theirs()) for ours, theirs in zip(calls("cuda"), calls("cpu"), strict=True)]
-    print(f"{len(distances)} calls ran, and differ from the CPU implementation by at most {max(distances):.1e}")
+    worst = f"{max(distances):.1e}, in call {distances.index(max(distances))}"
+    print(f"{len(distances)} calls ran, and differ from the CPU implementation by at most {worst}")
     raise SystemExit(max(distances) > MOST_DIFFERENCE)
 
 

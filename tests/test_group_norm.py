@@ -1,5 +1,6 @@
 """group_norm against float64: layouts, shapes, options, hard values and bad arguments."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -195,13 +196,15 @@ def test_a_larger_image_or_batch_needs_no_other_kernel(layout):
 def test_launches_and_workspace(layout):
     def memory_beside_results(side):
         tensors = tensors_for((1, 128, side, 1024), "cuda", layout)
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         results = run(tensors, 32)
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() + 0 * len(results)
 
     assert memory_beside_results(2560) <= memory_beside_results(256) < 2**21
     small, large = (tensors_for(shape, "cuda", layout)["x"] for shape in ((2, 1280, 32, 32), (1, 128, 512, 512)))
-    assert [len(kernels_of(partial(cutenorm.group_norm, x, 32))) for x in (small, large)] == [1, 2]
+    launches = [len(kernels_of(partial(cutenorm.group_norm, x, 32))) for x in (small, large)]
+    assert launches == [1, 2 if layout == "contiguous" else 3]  # the third merges the many blocks' states
 
 
 @pytest.mark.gpu

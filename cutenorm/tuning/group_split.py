@@ -126,8 +126,9 @@ def spread_tiling(sample: Sample, target: Target) -> SlabTiling:
 
 def splits_of(sample: Sample, tiling: SlabTiling, slabs: int) -> int:
     """The blocks that share a slab. A sample's come to a multiple of the SMs, which then end together."""
-    blocks, most = SMS, SMS if sample.is_small or sample.streams > 1 else MOST_BLOCKS
-    while blocks < most and sample.bytes_of(sample.channels) >= 2 * blocks * LEAST_BLOCK_BYTES:
+    # A backward is as fast with one block on each SM, and gets more only to keep a thread's sums short.
+    blocks, least = SMS, 8 * MIB if sample.is_small or sample.streams > 1 else LEAST_BLOCK_BYTES
+    while blocks < MOST_BLOCKS and sample.bytes_of(sample.channels) >= 2 * blocks * least:
         blocks *= 2
     splits = max(1, blocks // slabs)
     while splits > 1 and sample.pixels < splits * tiling.step_pixels:

@@ -22,6 +22,7 @@ def column_major_tilings(spec: NormSpec, plain: Tiling) -> Iterator[Tiling]:
     if plain.cluster > 1 or plain.column_tiles > 1:
         return
     forward, narrow = spec.kernel == "forward", spec.width < 256
+    is_busy = forward and spec.costly_steps and streams(spec) == 1  # more streams would spill in its few registers
     block_rows = max(WARP // plain.lanes, power_of_two((128 if narrow else 256) // plain.threads_per_row + 1) // 2)
     tiling = Tiling(
         plain.vector_size, plain.threads_per_row, plain.vectors, block_rows=block_rows, early_parameters=True
@@ -31,11 +32,11 @@ def column_major_tilings(spec: NormSpec, plain: Tiling) -> Iterator[Tiling]:
         paired = plain.vectors < 4 and streams(spec) == 1
         blocks = max(1, 512 // tiling.threads)
         tiling = replace(tiling, rows_per_thread=1 + paired, patches=3, blocks_per_sm=blocks, early_parameters=False)
-    elif forward and spec.costly_steps:  # more warps for each tile: 1.37 -> 1.20 with SiLU at width 192
+    elif is_busy:  # more warps for each tile: 1.37 -> 1.20 with SiLU at width 192
         tiling = replace(tiling, block_rows=2 * block_rows, blocks_per_sm=3 if plain.vectors > 2 else 4)
     # A backward that has an SM to itself gains from the tallest tile: 1.27 -> 1.24 at width 384.
     most_bytes = 2 * TILE_BYTES if not forward and not narrow else TILE_BYTES
-    tallest = 128 if forward and spec.costly_steps and 256 * row_bytes(spec) <= TILE_BYTES else 64
+    tallest = 128 if is_busy and 256 * row_bytes(spec) <= TILE_BYTES else 64
     for rows in (tallest, 32, 16, 8) if 64 * row_bytes(spec) <= most_bytes else (32, 16, 8):
         tiled = replace(tiling, passes=max(1, rows // (block_rows * tiling.rows_per_thread)))
         ahead = 0 if spec.segment_axes else LOOKAHEAD_BYTES[spec.kernel] // (row_bytes(spec) * tiled.tile_rows)
