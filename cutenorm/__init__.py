@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm at the speed of a copy, in the CuTe DSL, as torch ops."""
+"""LayerNorm, RMSNorm and GroupNorm at the speed of a copy, in the CuTe DSL, as torch ops."""
 
 from . import flashinfer, nn, public_ops, released_ops  # noqa: F401  (the last two register torch.ops.cutenorm.*)
 from .channel_groups import group_norm

@@ -1,4 +1,4 @@
-"""Checks and times both norms. `compile` builds a bundle of cubins, and `info` shows what is installed and cached."""
+"""Checks and times the norms. `compile` builds a bundle of cubins, and `info` shows what is installed and cached."""
 
 import argparse
 import sys

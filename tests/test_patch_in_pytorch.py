@@ -123,6 +123,22 @@ def test_a_class_with_its_own_state_and_subclass_hook():
     assert runs_ours(restored(x)) and not hasattr(restored, "unpicklable")
 
 
+def test_a_class_whose_forward_is_changed_later(monkeypatch):
+    model, x = Written(llama), torch.randn(3, WIDTH, requires_grad=True)
+    cutenorm.patch(model)
+    monkeypatch.setattr(Written, "forward", lambda self, x: 2 * unit(x))
+    assert torch.equal(model(x), 2 * unit(x))
+    assert cutenorm.patch(model).replaced and runs_ours(model(x))
+    torch.testing.assert_close(model(x), 2 * unit(x))
+
+
+@pytest.mark.parametrize("make", [lambda: nn.LayerNorm(WIDTH), lambda: Written(llama)])
+def test_fuse_takes_a_patched_modules_steps(make):
+    theirs, ours, _ = patched_pair(make(), "cpu", FP32)
+    x = torch.randn(3, WIDTH)
+    torch.testing.assert_close(cutenorm.fuse(lambda x: ours(x + x).relu())(x), theirs(x + x).relu())
+
+
 def test_hooks_inside_a_replaced_module_still_run():
     model, calls = Written(lambda m, x: m.activation(llama(m, x))), []
     model.activation = nn.SiLU()

@@ -136,19 +136,19 @@ class Neighbourhood:
             readers = [each for each in readers_of(node) if each not in members]
             at_once = [is_fusible(each) and each not in self.later for each in readers]
             total += bytes_of(node) * (any(at_once) + all(at_once))
+        if region.names & GROUPED:  # it reads a second stream twice, and keeps it alive where Inductor adds in place
+            total += 2 * sum(sorted(map(bytes_of, sources))[:-1])
         return total
 
-    def saved_traffic(self, region: Region) -> int:
-        """Inductor reads x a second time for a rotation's partners, and for GroupNorm more often than we do."""
-        reads_again = region.names & (JOINS | GROUPED)
-        return max(map(bytes_of, filter(self.is_large, region.inputs)), default=0) if reads_again else 0
+    def allowance(self, region: Region) -> int:
+        """Inductor reads x again for a rotation's partners; for GroupNorm it does, and copies x to another layout."""
+        largest = max(map(bytes_of, filter(self.is_large, region.inputs)), default=0)
+        return 2 * largest if region.names & (JOINS | GROUPED) else 0
 
     def worthwhile_regions(self) -> list[Region]:
         """The best first."""
-        placeable = [region for region in dict.fromkeys(self.regions()) if region.can_be_placed]
-        added = {region: self.added_traffic(region) for region in placeable}
-        allowance = 2 if any(JOINS & region.names for region in placeable) else 1  # K's cache copies it once more
-        paying = [region for region in placeable if added[region] <= allowance * self.saved_traffic(region)]
+        added = {each: self.added_traffic(each) for each in dict.fromkeys(self.regions()) if each.can_be_placed}
+        paying = [region for region in added if added[region] <= self.allowance(region)]
         return sorted(paying, key=lambda region: (added[region], -len(region.nodes)))
 
 

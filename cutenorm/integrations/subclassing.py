@@ -34,8 +34,8 @@ def with_16_bit_output(forward: Callable[..., Any]) -> Callable[..., Any]:
     return narrowed
 
 
-def patched_forward(original: Any, keep_16_bit: bool) -> Callable[..., Any]:
-    own_forward = with_16_bit_output(original.forward) if keep_16_bit else original.forward
+def patched_forward(original: Any, wrapped: Callable[..., Any], keep_16_bit: bool) -> Callable[..., Any]:
+    own_forward = with_16_bit_output(wrapped) if keep_16_bit else wrapped
     is_compiling, find_stand_in, identity = torch.compiler.is_compiling, stand_ins.get, id
 
     def first_stand_in(module: nn.Module) -> StandIn | None:
@@ -44,16 +44,18 @@ def patched_forward(original: Any, keep_16_bit: bool) -> Callable[..., Any]:
         return stand_ins[id(module)]
 
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        if original.forward is not wrapped:  # another library has changed the class since
+            return original.forward(self, *arguments, **keywords)
         if not is_compiling() and (stand_in := find_stand_in(identity(self)) or first_stand_in(self)):
             return stand_in.run(self, arguments, keywords)
         return own_forward(self, *arguments, **keywords)
 
     # torch.compile counts recompiles for each code object, so each class has its own. torch.jit.script compiles the
     # original's source, and looks its names up in this function's globals.
-    their_globals = getattr(original.forward, "__globals__", globals())
+    their_globals = getattr(wrapped, "__globals__", globals())
     made: Any = FunctionType(forward.__code__.replace(), their_globals, closure=forward.__closure__)
     made.cutenorm_stands_in = own_forward
-    return wraps(original.forward)(made)
+    return wraps(wrapped)(made)
 
 
 class Unregistered(nn.Module):
@@ -64,8 +66,12 @@ class Unregistered(nn.Module):
             super().__init_subclass__(**keywords)
 
 
-@cache
 def patched_class(original: Any, keep_16_bit: bool) -> Any:
+    return subclass_for(original, original.forward, keep_16_bit)
+
+
+@cache
+def subclass_for(original: Any, forward: Callable[..., Any], keep_16_bit: bool) -> Any:
     def reduce(self: nn.Module, protocol: int) -> Any:
         from .patching import new_patched  # pickles name it there
 
@@ -74,7 +80,7 @@ def patched_class(original: Any, keep_16_bit: bool) -> Any:
             return new_patched, (original, True) if keep_16_bit else (original,), *rest
         return original if make is type(self) else make, arguments, *rest
 
-    members = {"forward": patched_forward(original, keep_16_bit), "__reduce_ex__": reduce, ORIGINAL: original}
+    members = {"forward": patched_forward(original, forward, keep_16_bit), "__reduce_ex__": reduce, ORIGINAL: original}
     members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
     return new_class(original.__name__, (Unregistered, original), exec_body=lambda body: body.update(members))
 
@@ -92,9 +98,8 @@ def change_class(module: nn.Module, kind: Any) -> None:
 
 
 def attach(module: nn.Module, stand_in: StandIn, keep_16_bit: bool) -> None:
-    kind: Any = type(module)
-    if not hasattr(kind, ORIGINAL):
-        change_class(module, patched_class(kind, keep_16_bit))
+    if not hasattr(type(module), ORIGINAL):
+        change_class(module, patched_class(type(module), keep_16_bit))
     set_stand_in(module, stand_in)
 
 

@@ -62,9 +62,18 @@ def group_schedule(
     axes, read = MergedAxes.of(shape[2:], views), [view.operand for view in views if not view.operand.written]
     first = axes.views[0]
     channels_last = bool(axes.rows == 1 or (channels > 1 and first.step < first.strides[-1]))
-    element_bytes = sum(each.itemsize for each in read)
-    counts = len(read), sum(each.role is Role.PARAMETER for each in operands)
-    sample = Sample(channels, formula.groups or 1, axes.rows, read[0].dtype, channels_last, element_bytes, *counts)
+    sample = Sample(
+        channels,
+        formula.groups or 1,
+        axes.rows,
+        read[0].dtype,
+        channels_last,
+        element_bytes=sum(each.itemsize for each in read),
+        streams=len(read),
+        parameters=sum(each.role is Role.PARAMETER for each in operands),
+        is_gradient=formula.is_gradient,
+        rounds=any(each.step == "round" and each.is_wide for each in formula.nodes),
+    )
 
     def spec_for(tiling: SlabTiling, passes: Sequence[int]) -> GroupSpec:
         placed, tiling = list(operands), group_split.for_batch(tiling, sample, samples)

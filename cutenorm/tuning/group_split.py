@@ -28,6 +28,8 @@ class Sample:
     element_bytes: int  # that a pass reads
     streams: int
     parameters: int  # along the channels
+    is_gradient: bool
+    rounds: bool  # between its steps, which keeps their factors from being merged
 
     @property
     def group_size(self) -> int:
@@ -76,7 +78,8 @@ def tiling_of(sample: Sample, channels: int, cluster: int, threads: int) -> Slab
         lanes *= 2
     tiling = replace(tiling, pixel_lanes=lanes)
     if sample.streams > 1:
-        return replace(tiling, blocks_per_sm=max(1, min(4, 640 // tiling.threads)))
+        resident = 512 if sample.rounds and sample.vectors_along == "channels" else 640
+        return replace(tiling, blocks_per_sm=max(1, min(4, resident // tiling.threads)))
     # A vector of channels needs registers for each one's parameters, and spills with the 64 that 1024 threads leave.
     resident = 1024 if sample.vectors_along == "pixels" else 768 if sample.parameters <= 2 else 512
     return replace(tiling, blocks_per_sm=max(1, resident // tiling.threads))
@@ -127,7 +130,7 @@ def spread_tiling(sample: Sample, target: Target) -> SlabTiling:
 def splits_of(sample: Sample, tiling: SlabTiling, slabs: int) -> int:
     """The blocks that share a slab. A sample's come to a multiple of the SMs, which then end together."""
     # A backward is as fast with one block on each SM, and gets more only to keep a thread's sums short.
-    blocks, least = SMS, 8 * MIB if sample.is_small or sample.streams > 1 else LEAST_BLOCK_BYTES
+    blocks, least = SMS, 8 * MIB if sample.is_small or sample.is_gradient else LEAST_BLOCK_BYTES
     while blocks < MOST_BLOCKS and sample.bytes_of(sample.channels) >= 2 * blocks * least:
         blocks *= 2
     splits = max(1, blocks // slabs)

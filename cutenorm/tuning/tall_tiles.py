@@ -38,7 +38,7 @@ def column_major_tilings(spec: NormSpec, plain: Tiling) -> Iterator[Tiling]:
     most_bytes = 2 * TILE_BYTES if not forward and not narrow else TILE_BYTES
     tallest = 128 if is_busy and 256 * row_bytes(spec) <= TILE_BYTES else 64
     for rows in (tallest, 32, 16, 8) if 64 * row_bytes(spec) <= most_bytes else (32, 16, 8):
-        tiled = replace(tiling, passes=max(1, rows // (block_rows * tiling.rows_per_thread)))
+        tiled = replace(tiling, passes=max(1, rows // (tiling.block_rows * tiling.rows_per_thread)))
         ahead = 0 if spec.segment_axes else LOOKAHEAD_BYTES[spec.kernel] // (row_bytes(spec) * tiled.tile_rows)
         if not forward:  # 1.24 -> 1.12 at width 96, and 1.64 -> 1.27 at width 384
             yield replace(tiled, next_tile=True)
