@@ -23,15 +23,14 @@ def set_stand_in(module: nn.Module, stand_in: StandIn | None) -> None:
     stand_ins[id(module)] = stand_in
 
 
-def with_16_bit_output(forward: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(forward)
-    def narrowed(*arguments: Any, **keywords: Any) -> Any:
-        y = forward(*arguments, **keywords)
-        if isinstance(y, Tensor) and y.dtype == torch.float32 and torch.is_autocast_enabled(y.device.type):
-            return y.to(torch.get_autocast_dtype(y.device.type))
-        return y
+def narrowed(y: Any) -> Any:
+    if isinstance(y, Tensor) and y.dtype == torch.float32 and torch.is_autocast_enabled(y.device.type):
+        return y.to(torch.get_autocast_dtype(y.device.type))
+    return y
 
-    return narrowed
+
+def with_16_bit_output(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return wraps(forward)(lambda *arguments, **keywords: narrowed(forward(*arguments, **keywords)))
 
 
 def patched_forward(original: Any, wrapped: Callable[..., Any], keep_16_bit: bool) -> Callable[..., Any]:
@@ -43,12 +42,16 @@ def patched_forward(original: Any, wrapped: Callable[..., Any], keep_16_bit: boo
             set_stand_in(module, StandIn(own_forward))
         return stand_ins[id(module)]
 
+    def unpatched(*arguments: Any, **keywords: Any) -> Any:
+        y = original.forward(*arguments, **keywords)
+        return narrowed(y) if keep_16_bit else y
+
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        if original.forward is not wrapped:  # another library has changed the class since
-            return original.forward(self, *arguments, **keywords)
-        if not is_compiling() and (stand_in := find_stand_in(identity(self)) or first_stand_in(self)):
+        # Another library may have changed the class since.
+        may_stand_in = not is_compiling() and original.forward is wrapped
+        if may_stand_in and (stand_in := find_stand_in(identity(self)) or first_stand_in(self)):
             return stand_in.run(self, arguments, keywords)
-        return own_forward(self, *arguments, **keywords)
+        return unpatched(self, *arguments, **keywords)
 
     # torch.compile counts recompiles for each code object, so each class has its own. torch.jit.script compiles the
     # original's source, and looks its names up in this function's globals.
