@@ -10,6 +10,8 @@ import torch
 from cutenorm.runtime.cubin import package_hash
 from perf import redraw, regression, results
 from perf.cases import ALL, HELD_OUT
+from perf.models import models_table
+from perf.race import RACES
 from perf.report import case_of
 from scripts import gpu_record, sweep
 
@@ -61,6 +63,15 @@ def test_the_held_out_race_has_every_case_and_no_swept_width():
     recorded = results.load(results.FOLDER / "held-out-h200.json")
     assert [case_of(row) for row in recorded["cases"]] == HELD_OUT
     assert not {case.width for case in HELD_OUT} & {*sweep.WIDTHS, *(case.width for case in ALL)}
+
+
+@pytest.mark.parametrize("kind", ["blocks", "awkward"])
+def test_the_other_races_have_every_case(kind):
+    assert [case_of(row) for row in results.load(results.FOLDER / f"{kind}-h200.json")["cases"]] == RACES[kind]
+
+
+def test_the_first_releases_results_for_models_still_open():
+    assert "| 1.165 " in models_table(results.load(ROOT / "tests/data/models_0.1.json")["us"])
 
 
 @pytest.mark.parametrize("page", redraw.PAGES, ids=lambda page: page.name)
