@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-EPS, GROUPS, DROPOUT = 1e-6, 32, 0.1
+from .cases import DECODE_BYTES, EPS, Timed
+
+GROUPS, DROPOUT = 32, 0.1
 
 
 def llama_norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -88,20 +90,13 @@ TABLES = ("cos", "sin")
 
 
 @dataclass(frozen=True)
-class Block:
-    op: str  # a key of FORMULAS, with "_bwd" for its backward pass
+class Block(Timed):
+    """Its norm is a key of FORMULAS."""
+
     shape: tuple[int, ...]  # of x
 
     def __str__(self) -> str:
         return f"{self.op} {'x'.join(map(str, self.shape))}"
-
-    @property
-    def norm(self) -> str:
-        return self.op.removesuffix("_bwd")
-
-    @property
-    def backward(self) -> bool:
-        return self.op.endswith("_bwd")
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -113,7 +108,7 @@ class Block:
 
     @property
     def group(self) -> str:
-        way = "backward" if self.backward else "decode" if self.bytes_moved < 4e6 else "forward"
+        way = "backward" if self.backward else "decode" if self.bytes_moved < DECODE_BYTES else "forward"
         family = "GroupNorm" if self.function is group_norm else "blocks"
         return f"{family}, {way}" if self in BLOCKS + GROUP_NORMS else f"other {family}, {way}"
 

@@ -9,6 +9,7 @@ from cutenorm.accuracy import Reference
 
 EPS = 1e-6
 FP8_SCALE = 0.05
+DECODE_BYTES = 4e6  # a case that moves fewer is decode
 SAMPLES, HEADS = 16, 32  # of the adaLN and per-head cases
 # Tensors of x's size that each op must read or write, forward and backward.
 TRAFFIC = {
@@ -24,14 +25,8 @@ TRAFFIC = {
 
 
 @dataclass(frozen=True)
-class Case:
-    op: str  # a key of TRAFFIC or "fp8", with "_bwd" for its backward pass
-    rows: int
-    width: int
-    dtype: str = "bfloat16"
-
-    def __str__(self) -> str:
-        return f"{self.op} {self.rows}x{self.width}" + ("" if self.dtype == "bfloat16" else f" {self.dtype}")
+class Timed:
+    op: str  # a norm's name, with "_bwd" for its backward pass
 
     @property
     def norm(self) -> str:
@@ -40,6 +35,18 @@ class Case:
     @property
     def backward(self) -> bool:
         return self.op.endswith("_bwd")
+
+
+@dataclass(frozen=True)
+class Case(Timed):
+    """Its norm is a key of TRAFFIC, or "fp8"."""
+
+    rows: int
+    width: int
+    dtype: str = "bfloat16"
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.rows}x{self.width}" + ("" if self.dtype == "bfloat16" else f" {self.dtype}")
 
     @property
     def center(self) -> bool:
@@ -52,7 +59,7 @@ class Case:
 
     @property
     def size(self) -> str:
-        return "large" if self.bytes_moved > 128e6 else "decode" if self.bytes_moved < 4e6 else "mid"
+        return "large" if self.bytes_moved > 128e6 else "decode" if self.bytes_moved < DECODE_BYTES else "mid"
 
     @property
     def group(self) -> str:

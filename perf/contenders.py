@@ -189,16 +189,16 @@ def call_of(case: Case | Block, device: str) -> Callable[[], Any]:
     return prepared(OURS, case, forward, case.inputs(device))
 
 
-def variants_of(case: Case | Block, target: Target, forward_only: bool = False) -> list[Variant]:
+def variants_of(case: Case | Block, target: Target) -> list[Variant]:
     """Our kernels for the case: the forward, then those of the backward pass."""
     with recording(target) as recorder:
-        call = call_of(case, "meta")
-        if not (case.backward and forward_only):
-            call()
+        call_of(case, "meta")()
     return list(recorder.fastest)
 
 
 def main_variants(case: Case | Block, target: Target) -> list[Variant]:
     """Those that the case times, without the small ones that merge partial sums."""
-    timed = variants_of(case, target)[len(variants_of(case, target, forward_only=True)) if case.backward else 0 :]
-    return [variant for variant in timed if variant.spec.kernel not in ("finish", "shorten")]
+    timed = call_of(case, "meta")
+    with recording(target) as recorder:
+        timed()
+    return [variant for variant in recorder.fastest if variant.spec.kernel not in ("finish", "shorten")]

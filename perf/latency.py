@@ -40,17 +40,22 @@ def contenders(case: Case, *names: str) -> dict[str, Forward]:
     return {name: forward for name, forward in found.items() if forward}
 
 
+def wall_time(call: Callable[[], Any], repeats: int) -> float:
+    """Microseconds a call, with the GPU's time included."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    torch.cuda.synchronize()
+    return 1e6 * (time.perf_counter() - start) / repeats
+
+
 def host_times(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
-    """Wall time a call, with the GPU's time included. The contenders take turns, so that they see the same host."""
+    """The contenders take turns, so that they see the same host."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(16):
         for name, call in calls.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            torch.cuda.synchronize()
-            samples[name].append(1e6 * (time.perf_counter() - start) / repeats)
+            samples[name].append(wall_time(call, repeats))
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 

@@ -7,7 +7,6 @@ import argparse
 import copy
 import re
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from torch import Tensor
 import cutenorm
 
 from . import results
+from .latency import wall_time
 from .model_zoo import WORKLOADS, Workload
 from .report import times_table
 from .turns import Measurement, workers
@@ -65,12 +65,7 @@ def wall_times(steps: dict[str, Step]) -> dict[str, list[float]]:
     for _ in range(TURNS):
         for name, step in steps.items():
             count = max(1, round(30e3 / samples[name][-1])) if samples[name] else 1
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(count):
-                step()
-            torch.cuda.synchronize()
-            samples[name].append(1e6 * (time.perf_counter() - start) / count)
+            samples[name].append(wall_time(step, count))
     return {name: times[1:] for name, times in samples.items()}
 
 

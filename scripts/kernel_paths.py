@@ -49,10 +49,6 @@ def in_place(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tenso
     return x, residual
 
 
-def transposed_norm(x: Tensor, weight: Tensor) -> Tensor:
-    return cutenorm.rmsnorm(x, weight, dim=0)
-
-
 def rotations(new: Callable[..., Tensor]) -> Iterator[Callable[[], Any]]:
     """Partners in one thread, in one warp and in another; parts of a head; and positions outside the table."""
     for tokens, head, size, options in (
@@ -128,7 +124,7 @@ def calls(device: str) -> Iterator[Callable[[], Any]]:
         yield partial(train, two_norms, *rows_like, new(width), new(2, rows, 1), new(2, 1, 1, dtype=FP32))
     yield partial(add, new(9, 264), new(9, 264), new(264), x_scale=new(264), activation="gelu")
     yield partial(layer, new(7, 512), new(7, 512), new(7, 512))  # parameters for each row, whose gradients need no sum
-    yield partial(train, transposed_norm, new(8192, 24), new(8192))  # through a transposed copy
+    yield partial(rms, new(8192, 24), new(8192), dim=0)  # through a transposed copy
     yield from rotations(new)
     yield from group_norms(new)
     for dtype in (torch.int8, torch.float16, FP32):

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 import cutenorm
-from cutenorm.accuracy import Reference, error_over_bound
+from cutenorm.accuracy import Reference
+from scripts.canaries import require_contract
 from scripts.seeded_calls import LAYOUTS as LAYOUTS
 from scripts.seeded_calls import laid_out as laid_out
 
@@ -23,8 +24,7 @@ def randn(*shape, device, dtype=BF16, grad=False):
 
 
 def assert_within_contract(actual, expected, name="result"):
-    ratio = error_over_bound(actual, expected)
-    assert ratio <= 1, f"{name} is off by {ratio:.3g} times the bound"
+    require_contract(name, actual, expected)
 
 
 def call(center, tensors, eps=1e-5, **options):
