@@ -127,7 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--match", default="", help="a regular expression that picks models")
     parser.add_argument("--kernels", action="store_true", help="list the longest kernels beside the products")
-    parser.add_argument("--output", type=Path, default=results.FOLDER, help="a folder for the JSON")
+    parser.add_argument("--output", type=Path, help="a folder for the JSON; a full run goes to perf/results")
     arguments = parser.parse_args()
     names = [name for name in WORKLOADS if re.search(arguments.match, name)]
     if not names:
@@ -142,7 +142,8 @@ def main() -> None:
             for kind, figures in future.result().items():
                 measured.setdefault(kind, {})[name] = figures
     print(*(models_table(measured[kind], kind) for kind in TITLES), sep="\n\n")
-    print("Saved", results.save("models", measured, arguments.output))
+    if arguments.output or list(measured["us"]) == list(WORKLOADS):
+        print("Saved", results.save("models", measured, arguments.output or results.FOLDER))
 
 
 if __name__ == "__main__":
