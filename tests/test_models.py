@@ -138,3 +138,4 @@ def test_the_sweep_replaces_most_norms_and_none_wrongly(library, least):
     outcomes = sweep_transformers.sweep(library)
     assert not [outcome for outcome in outcomes if outcome.startswith("WRONG")]
     assert sum(len(names) for outcome, names in outcomes.items() if outcome.startswith("replaced")) >= least
+    assert library != "transformers" or len(outcomes["replaced, gated"]) >= 10
