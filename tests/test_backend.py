@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
@@ -88,6 +89,13 @@ FUNCTIONS = {
     "channels": (lambda x, r, w, b: (h := x.mT) / (h.pow(2).mean(1, True) + 1e-6).sqrt() * w[:, None], [2]),
     "residual": (residual, [3]),
     "centred": (centred, [3]),
+    "variance": (
+        lambda x, r, w, b: (x - x.mean(-1, True)) * (x.var(-1, keepdim=True, unbiased=False) + 1e-5).rsqrt(),
+        [1],
+    ),
+    "eps outside the root": (lambda x, r, w, b: x / (moment(x).sqrt() + 1e-6) * w, [2]),
+    "another tensor's moment": (lambda x, r, w, b: x * torch.rsqrt(moment(r) + 1e-6) * w, [3]),
+    "only the moment is centred": (lambda x, r, w, b: x * torch.rsqrt(moment(x - x.mean(-1, True)) + 1e-6), [1]),
     "unbiased variance": (lambda x, r, w, b: (x - x.mean(-1, True)) * (x.var(-1, keepdim=True) + 1e-5).rsqrt(), [1]),
     "functional": (lambda x, r, w, b: F.layer_norm(x, (64,), w, b), [3]),
     "two norms": (lambda x, r, w, b: llama(r + llama(x, r, w, b), r, b, w), [4]),
@@ -143,8 +151,11 @@ def assert_near(actual, wanted, tolerance):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_what_is_fused(name):
     (function, wanted), tensors = FUNCTIONS[name], tensors_for("cpu", FP32)
-    actual = torch.compile(function, fullgraph=True, backend=fusing_backend(formulas := []))(*tensors)
+    inner = AotEagerAndRecordGraphs()
+    actual = torch.compile(function, fullgraph=True, backend=fusing_backend(formulas := [], inner))(*tensors)
     assert [len(formula.operands) for formula in formulas] == wanted
+    steps = [str(node.target) for node in inner.graphs[0].graph.nodes]
+    assert not wanted or not [step for step in steps if "sqrt" in step or "mean" in step]
     torch.testing.assert_close(actual, function(*tensors))
     if wanted:
         assert_near(with_gradients(actual, tensors), with_gradients(function(*tensors), tensors), 1e-5)

@@ -153,6 +153,15 @@ def test_other_formulas_keep_their_own_maths(device, name):
     assert_same_maths(ours(x), theirs(x))
 
 
+def test_a_norm_over_all_axes_but_the_first_is_taken_only_where_that_is_one():
+    theirs, ours, _ = patched_pair(Written(lambda m, x: m.scale * unit(x, dim=tuple(range(1, x.dim())))), "cpu", FP32)
+    x = torch.randn(4, 8, WIDTH)
+    assert runs_ours(y := ours(x[0]))
+    assert_same_maths(y, theirs(x[0]))
+    with pytest.warns(UserWarning, match="over 2 axes"):
+        assert torch.equal(ours(x), theirs(x))
+
+
 @pytest.mark.parametrize("name", NOT_EXACTLY)
 def test_what_cannot_be_matched_exactly_is_left_alone(name):
     model, state = nn.ModuleDict({"norm": Written(NOT_EXACTLY[name])}), torch.get_rng_state()
