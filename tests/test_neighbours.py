@@ -154,3 +154,15 @@ def test_each_replay_of_a_graph_draws_anew():
         graph.replay()
         masks.append(total != 0)
     assert 0.47 < (masks[0] == masks[1]).float().mean() < 0.53
+
+
+@pytest.mark.parametrize("name", ["add_rmsnorm", "add_layernorm"])
+def test_the_ops_scale_and_drop_as_the_functions_do(name):
+    (x, residual), scale, results = torch.randn(2, 16, 64), torch.randn(64), []
+    for library in (cutenorm, torch.ops.cutenorm):
+        torch.manual_seed(0)
+        results.append(getattr(library, name)(x, residual, x_scale=scale, dropout_p=0.5))
+    assert all(map(torch.equal, *results))
+    kept = results[1][1] != residual
+    assert 0.4 < kept.float().mean() < 0.6
+    torch.testing.assert_close(results[1][1], residual + 2 * x * scale * kept)
