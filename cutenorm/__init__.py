@@ -7,18 +7,9 @@ from .fusion.errors import FusionError
 from .fusion.fused import fuse
 from .integrations.backend_name import register_backend_name
 from .integrations.patching import patch, unpatch
-from .named_functions import (
-    add_layernorm,
-    add_layernorm_quant,
-    add_rmsnorm,
-    add_rmsnorm_quant,
-    layernorm,
-    layernorm_quant,
-    native_layer_norm,
-    rmsnorm,
-    rmsnorm_quant,
-)
+from .named_functions import add_layernorm, add_rmsnorm, layernorm, native_layer_norm, rmsnorm
 from .ops.matrix_swap import transpose
+from .quantising import add_layernorm_quant, add_rmsnorm_quant, layernorm_quant, quantise, rmsnorm_quant
 from .rope import qk_norm_rope
 from .runtime.bundle import BundleError
 
@@ -41,6 +32,7 @@ __all__ = [
     "nn",
     "patch",
     "qk_norm_rope",
+    "quantise",
     "rmsnorm",
     "rmsnorm_quant",
     "transpose",

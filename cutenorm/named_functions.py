@@ -1,4 +1,4 @@
-"""The public functions. docs/api.md describes their arguments, and docs/numerics.md what they promise."""
+"""The public row norms. docs/api.md describes their arguments, and docs/numerics.md what they promise."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,15 +9,12 @@ import torch
 from torch import Tensor
 
 from .ops.calls import call
-from .ops.checks import ShapeError, check_broadcasts, check_choice, check_number, check_shape, check_tensors
+from .ops.checks import ShapeError, check_broadcasts, check_number, check_shape, check_tensors
 from .ops.dropout import draw_keys
 from .ops.evaluation import Request
 from .options import TENSORS, Options, describe_norm
 
 DType = torch.dtype | None
-Scale = str | float | Tensor
-# A dynamic scale is made from a peak of at least this, so that it and its reciprocal are finite for a row of zeros.
-SMALLEST_PEAK = 1e-30
 
 
 def checked_axis(dim: int, x: Tensor) -> int:
@@ -155,69 +152,3 @@ def native_layer_norm(
         normalized_shape, x, weight, bias, Options(True, eps, statistics=True, least_eps=-math.inf)
     )
     return y, mean, rstd
-
-
-def quantised(tensors: tuple[Any, ...], scale: Scale, options: Options, later: tuple[Any, ...] = ()) -> tuple[Any, ...]:
-    """(q, scale), and then the sum of an add variant. `tensors` come before the scale, and `later` after it."""
-    if isinstance(scale, Tensor):
-        if scale.numel() != 1 or scale.dtype != torch.float32:
-            raise ValueError(f"scale must hold one float32, not {tuple(scale.shape)} of {scale.dtype}")
-        single = scale.view(()) if scale.dim() > 1 else scale
-        q, *total = call(describe_norm, options._replace(scaling="tensor"), (*tensors, single, *later))
-        return q, scale, *total
-    if isinstance(scale, str):
-        check_choice("scale", scale, ("token", "block"))
-        options = options._replace(scaling=scale, scale_number=SMALLEST_PEAK)
-        q, *total, scales = call(describe_norm, options, (*tensors, None, *later))
-        return q, scales.flatten(0, -2) if scales.dim() > 1 else scales[None], *total
-    check_number("scale", scale)
-    q, *total, scales = call(
-        describe_norm, options._replace(scaling="number", scale_number=scale), (*tensors, None, *later)
-    )
-    return q, scales, *total
-
-
-def rmsnorm_quant(
-    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, dtype: torch.dtype = torch.float8_e4m3fn,
-    scale: Scale = "token", bias: Tensor | None = None, weight_offset: float = 0.0, round_to: DType = None,
-    gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False, activation: str | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(q, scale), where q * scale stands for rmsnorm(x). `scale` is a number, a tensor, "token" or "block"."""
-    options = Options(False, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first, activation)
-    return quantised((x, None, weight, bias, gate), scale, options)
-
-
-def layernorm_quant(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
-    dtype: torch.dtype = torch.float8_e4m3fn, scale: Scale = "token", weight_offset: float = 0.0,
-    round_to: DType = None, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
-    activation: str | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(q, scale), where q * scale stands for layernorm(x)."""
-    options = Options(True, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first, activation)
-    return quantised((x, None, weight, bias, gate), scale, options)
-
-
-def add_rmsnorm_quant(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None = None, eps: float = 1e-6, *,
-    dtype: torch.dtype = torch.float8_e4m3fn, scale: Scale = "token", residual_dtype: DType = None,
-    bias: Tensor | None = None, weight_offset: float = 0.0, round_to: DType = None, gate: Tensor | None = None,
-    gate_activation: str = "silu", gate_first: bool = False, activation: str | None = None,
-    x_scale: Tensor | None = None, dropout_p: float = 0.0,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """(q, scale, h), where h = residual + dropout(x * x_scale) and q * scale stands for rmsnorm(h)."""
-    options = Options(False, eps, weight_offset, round_to, dtype, residual_dtype, gate_activation, gate_first)
-    options = options._replace(activation=activation, returns_sum=True, dropout_p=dropout_p)
-    return quantised((x, residual, weight, bias, gate), scale, options, branch(x, x_scale, dropout_p))
-
-
-def add_layernorm_quant(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
-    dtype: torch.dtype = torch.float8_e4m3fn, scale: Scale = "token", residual_dtype: DType = None,
-    weight_offset: float = 0.0, round_to: DType = None, gate: Tensor | None = None, gate_activation: str = "silu",
-    gate_first: bool = False, activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """(q, scale, h), where h = residual + dropout(x * x_scale) and q * scale stands for layernorm(h)."""
-    options = Options(True, eps, weight_offset, round_to, dtype, residual_dtype, gate_activation, gate_first)
-    options = options._replace(activation=activation, returns_sum=True, dropout_p=dropout_p)
-    return quantised((x, residual, weight, bias, gate), scale, options, branch(x, x_scale, dropout_p))

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .dtypes import QUANT_MAX, dtype_name
+from .dtypes import BLOCK_SIZES, dtype_name
 from .formula import steps
 from .formula.definition import Formula, Output
 from .formula.graph import Node, number, operand
 from .formula.philox import threshold_and_scale
+from .formula.scales import FORMATS, Scheme, codes_and_scales
 from .formula.steps import STEPS, rounded
 from .formula.text import to_text
-from .ops.checks import QUANTISED, check_choice, check_number, check_tensors, float_dtypes
+from .ops.checks import check_choice, check_number, check_tensors, float_dtypes, whole_number
 from .ops.evaluation import WHERE_IT_PAYS, Request
 from .torch_private import constant_under_dynamo
 
@@ -23,6 +24,7 @@ DESTINATIONS = ("out", "sum", "scales", "normed")
 TENSORS = (*OPERANDS, "out", "residual", "block_scale", "normed_out")  # as errors name them
 BROADCASTS = {"x": "element", "residual": "element", "gate": "element", "weight": "column", "bias": "column"}
 ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu")
+DYNAMIC_SCALINGS = tuple(name for name in FORMATS if name not in ("number", "tensor"))
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
 
@@ -40,12 +42,16 @@ class Options(NamedTuple):
     dropout_p: float = 0.0
     order: tuple[int, ...] | None = None  # y's axes as they lie in memory, outermost first; None follows x
     statistics: bool = False  # whether the mean (where there is one) and rstd are outputs
-    scaling: str | None = None  # where out_dtype is an 8-bit one: "number", "tensor", "token" or "block"
-    scale_number: float = 1.0  # the static scale, or the smallest peak from which a dynamic one is made
+    scaling: str | None = None  # one of FORMATS, where y is quantised
+    scale_number: float = 1.0  # the static scale, the global one, or the least peak from which an fp32 one is made
     round_sum: bool = True
     dependent_launch: bool | None = None  # None leaves it to the plan
     least_eps: float = 0.0  # torch's functions take any
     names: tuple[str, ...] = TENSORS  # what the caller calls its tensors
+    block_size: int | None = None
+    swizzled: bool = False
+    scale_ub: float | None = None  # where it is a tensor, that is the operand "scale", as a global scale's is
+    normalises: bool = True
 
 
 def with_destinations(operands: tuple[Any, ...], *destinations: Any) -> tuple[Any, ...]:
@@ -87,7 +93,7 @@ def norm_formula(options: Options, dtypes: Sequence[str | None], x_scale: str = 
     factor = STEPS[options.gate_activation](tensors["gate"]) if "gate" in tensors else None
     u = u * factor if factor and options.gate_first else u
 
-    y = round_to((steps.layer if options.center else steps.rms)(u, eps), options.round_to)
+    y = round_to((steps.layer if options.center else steps.rms)(u, eps), options.round_to) if options.normalises else u
     weight = tensors.get("weight")
     y = steps.affine(y, weight + offset if weight and options.weight_offset else weight, tensors.get("bias"))
     y = STEPS[options.activation](y) if options.activation else y
@@ -97,21 +103,36 @@ def norm_formula(options: Options, dtypes: Sequence[str | None], x_scale: str = 
         rstd = (steps.layer_rstd if options.center else steps.rms_rstd)(u, eps)
         named = {"mean": steps.centre(u), "rstd": rstd} if options.center else {"rstd": rstd}
         others += [Output(name, steps.detach(value), working, "row") for name, value in named.items()]
-    out_dtype = given.get("out") or dtype_name(options.out_dtype or given["x"])
+    usual_dtype = FORMATS[options.scaling].codes[0] if options.scaling else given["x"]
+    out_dtype = given.get("out") or dtype_name(options.out_dtype or usual_dtype)
+    numbers = numbers[: 5 if "first key" in tensors else 3] + (number("scale_ub"),) * (options.scale_ub is not None)
     if options.scaling:
-        y = normed = round_to(y, given.get("normed"))  # where both are stored, the codes stand for the y that is seen
-        scale = tensors.get("scale", scale_number)
+        normed = round_to(y, given.get("normed"))  # where both are stored, the codes stand for the y that is seen
+        scale, bound = tensors.get("scale", scale_number), None
         if options.scaling in ("token", "block"):
-            peak = (steps.peak if options.scaling == "token" else steps.block_peak)(y)
-            scale = steps.at_least(peak, scale_number) * (1 / QUANT_MAX[out_dtype])
+            scale, bound = scale_number, tensors.get("scale") if options.scale_ub is None else numbers[-1]
+        scheme = Scheme(options.scaling, out_dtype, options.block_size, 0 if options.swizzled else None)
+        y, scales = codes_and_scales(names["scales"], normed, scheme, scale, bound)
         if options.scaling != "tensor" and (given.get("scales") or not given.get("out")):
-            extent = {"number": "one", "token": "row", "block": "block"}[options.scaling]
-            others.append(Output(names["scales"], scale, "float32", extent))
+            others.append(scales)
         if normed_dtype := given.get("normed"):
             others.append(Output(names["normed"], normed, normed_dtype))
-        y = steps.quantise(y, scale)
     first = Output(names["out"], y, out_dtype, like=0, order=options.order)
-    return Formula(tuple(tensors.values()), numbers[: 5 if "first key" in tensors else 3], (first, *others))
+    return Formula(tuple(tensors.values()), numbers, (first, *others))
+
+
+def check_format(options: Options, scaling: str, out: torch.dtype | None) -> None:
+    usual = FORMATS[scaling]
+    if (dtype := out or options.out_dtype) is not None:
+        name = f"{options.names[len(OPERANDS)]}'s dtype" if out else "dtype"
+        check_choice(name, dtype, [getattr(torch, each) for each in usual.codes])
+    if options.block_size is not None:
+        if not usual.block:
+            raise ValueError("block_size needs a scale that has blocks: 'block', 'mxfp8', 'mxfp4' or 'nvfp4'")
+        check_choice("block_size", options.block_size, BLOCK_SIZES)
+    check_choice("swizzled", options.swizzled, (False, True))
+    if options.swizzled and usual.scales == "float32":
+        raise ValueError("swizzled needs scale='mxfp8', 'mxfp4' or 'nvfp4'")
 
 
 @lru_cache(maxsize=4096)
@@ -122,10 +143,10 @@ def checked_text(fields: tuple[Any, ...], dtypes: tuple[Any, ...], floats: tuple
             check_choice(f"{name}'s dtype", given[key], floats)
     if options.weight_offset and not given["weight"]:
         raise ValueError("weight_offset is added to the weight, but weight is None")
-    if given.get("out"):
-        check_choice(f"{options.names[len(OPERANDS)]}'s dtype", given["out"], QUANTISED if options.scaling else floats)
-    elif options.scaling:
-        check_choice("dtype", options.out_dtype, QUANTISED)
+    if options.scaling:
+        check_format(options, options.scaling, given.get("out"))
+    elif given.get("out"):
+        check_choice(f"{options.names[len(OPERANDS)]}'s dtype", given["out"], floats)
     else:
         check_choice("out_dtype", options.out_dtype, (None, *floats))
     check_choice("round_to", options.round_to, (None, *floats))
@@ -158,6 +179,11 @@ def describe_norm(leading_fields: tuple[Any, ...], given: Sequence[Any]) -> Requ
     blanked = options._replace(
         center=bool(options.center), eps=0.0, weight_offset=offset, scale_number=0.0, least_eps=0.0, dropout_p=0.0
     )
+    if options.scale_ub is not None:
+        check_number("scale_ub", options.scale_ub, SMALLEST_NORMAL)
+        blanked = blanked._replace(scale_ub=1.0)
+    if options.block_size is not None:
+        blanked = blanked._replace(block_size=whole_number("block_size", options.block_size))
     x, x_scale, key, _ = given[0], *(*given, None, None, None)[OPERANDS.index("x_scale") : len(OPERANDS)]
     per_row = x_scale is not None and (x_scale.dim() == 0 or (x_scale.shape[-1] == 1 and x.shape[-1:] != (1,)))
     dtypes = tuple([None if each is None else each.dtype for each in given])
@@ -165,4 +191,6 @@ def describe_norm(leading_fields: tuple[Any, ...], given: Sequence[Any]) -> Requ
     numbers: tuple[float, ...] = (options.eps, options.weight_offset, options.scale_number)
     if key is not None:
         numbers += threshold_and_scale(options.dropout_p)
+    if options.scale_ub is not None:
+        numbers += (options.scale_ub,)
     return Request(WHERE_IT_PAYS if options.dependent_launch is None else int(options.dependent_launch), text, numbers)

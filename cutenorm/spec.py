@@ -30,6 +30,7 @@ class Access(str, Enum):
     STRIDED = "strided"  # anything, an element at a time
     COLUMN_MAJOR = "column major"  # neighbouring rows, not columns, are neighbours in memory
     SCALAR = "scalar"  # one number a row
+    SWIZZLED = "swizzled"  # block scales, in tiles of 128 rows
 
 
 class Role(str, Enum):
@@ -38,6 +39,7 @@ class Role(str, Enum):
     TABLE = "table"  # a few neighbouring rows read the same ones, as a token's heads do its cosines
     SUM = "sum"  # an output that adds up many rows; the kernel writes partial sums in fp32
     SIDE = "side"  # a few bytes a row: a statistic or a scale
+    PACKED = "packed"  # an output with two elements in each byte
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,8 @@ class NormSpec:
                 integers.append(f"{operand.name}_step")
             if operand.access is Access.SHIFTED and not operand.written:
                 integers.append(f"{operand.name}_span")
-            integers += [f"{operand.name}_pitch", f"{operand.name}_count"] * operand.looked_up
+            if operand.looked_up or operand.access is Access.SWIZZLED:
+                integers += [f"{operand.name}_pitch", f"{operand.name}_count"]
         integers += ["first_wave"] * (self.kernel == "forward")
         floats = [*["tile_nanoseconds"] * (self.kernel == "backward"), *(each.name for each in self.formula.numbers)]
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]
@@ -153,6 +156,11 @@ class Target:
     fp8_convert: bool
     # Whether kernels hold reads back. It is measured on Hopper alone, and older cards' timers are too coarse for it.
     throttled: bool
+
+    @property
+    def fp4_convert(self) -> bool:
+        """The instruction exists only in the `a` form of the architecture, whose cubins run on no other."""
+        return int(self.arch.removeprefix("sm_")) >= 100
 
     @staticmethod
     def named(name: str) -> "Target":

@@ -27,6 +27,13 @@ def assert_within_contract(actual, expected, name="result"):
     require_contract(name, actual, expected)
 
 
+def assert_same_bits(ours, theirs):
+    for own, other in zip(ours, theirs, strict=True):
+        assert (own.dtype, own.shape) == (other.dtype, other.shape)
+        own, other = (each.view(torch.uint8) if each.element_size() == 1 else each for each in (own, other))
+        assert torch.equal(own.cpu(), other.cpu())
+
+
 def call(center, tensors, eps=1e-5, **options):
     """The public function that takes these tensors. Returns y and sum by name."""
     named = {name: tensors[name] for name in ("weight", "bias", "gate") if name in tensors}

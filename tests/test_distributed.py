@@ -46,6 +46,21 @@ def check_a_sharded_row_is_gathered(mesh):
         torch.testing.assert_close(cutenorm.transpose(sharded).full_tensor(), x.t())
 
 
+def check_block_scales(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    torch.manual_seed(0)
+    x = torch.randn(4, 64)
+    for swizzled, placement in ((False, Shard(0)), (True, Replicate())):
+        options = {"scale": "mxfp8", "swizzled": swizzled}
+        scales = cutenorm.rmsnorm_quant(distribute_tensor(x, mesh, [Shard(0)]), **options)[1]
+        wanted = cutenorm.rmsnorm_quant(x, **options)[1].view(torch.uint8)
+        assert scales.placements == (placement,)
+        assert torch.equal(
+            scales.to_local().view(torch.uint8), wanted if swizzled else wanted.chunk(2)[mesh.get_rank()]
+        )
+
+
 def check_frozen_x(mesh):
     from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -106,6 +121,7 @@ def run_rank(rank, store):
         for weight_shape in ((32,), (4, 1, 32)):
             check_sharded_norm(mesh, axis, weight_shape, compiled=False)
     check_a_sharded_row_is_gathered(mesh)
+    check_block_scales(mesh)
     check_frozen_x(mesh)
     check_group_norm_and_rope(mesh)
     check_fsdp(mesh, rank)

@@ -58,6 +58,7 @@ ELSEWHERE = {
     "peak",
     "block_peak",
     "quantise",
+    *("block_peak_16", "block_peak_32", "block_peak_64", "power_of_two_scale", "e4m3_scale", "quantise_exactly"),
     "dropout",
     *("rotate", "if_rotated", "angles", "look_up"),
 }
@@ -128,6 +129,10 @@ DAMAGE = {
     "two of its inputs have one name": ('"weight","column"', '"x","column"'),
     "it lacks 'numbers'": ('"numbers":["eps"],', ""),
     "is too wide": ('"extent":"element"', '"extent":"row"'),
+    "y has no blocks to lay out": ('"like":0', '"swizzled":0'),
+    "y has blocks of 24": ('"extent":"element"', '"extent":"block","block":24'),
+    "y cannot be swizzled": ('"extent":"element"', '"extent":"block","swizzled":0'),
+    "y is no block scale": ('"dtype":"float32"', '"dtype":"float8_e8m0fnu"'),
     "more than 2048 steps": ('"steps":[', '"steps":[' + '["negate","x"],' * 3000),
 }
 

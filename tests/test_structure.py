@@ -19,6 +19,7 @@ LAYERS = [
     {"ops"},
     {"options", "fusion"},
     {"named_functions", "released_ops", "rope", "channel_groups"},
+    {"quantising"},
     {"nn", "flashinfer", "public_ops"},
     {"integrations"},
     {"__init__"},

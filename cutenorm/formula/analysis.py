@@ -2,11 +2,11 @@
 
 from functools import cache
 
-from ..dtypes import HALVES, KERNEL_FLOATS
+from ..dtypes import BLOCK_SIZES, FP4, HALVES, KERNEL_FLOATS
 from .definition import Formula
 from .graph import Node, ancestors
 from .pairing import Pairing
-from .steps import STEPS
+from .steps import BLOCK_PEAKS, STEPS
 
 
 @cache
@@ -35,6 +35,15 @@ def pairings(formula: Formula) -> list[Pairing]:
 def looked_up(formula: Formula) -> set[Node]:
     """The tables whose rows an index picks. Their last axis but one lines up with none of the rows' axes."""
     return {each.inputs[0] for each in formula.nodes if each.step == "look_up"}
+
+
+@cache
+def widest_block(formula: Formula) -> int:
+    """Of columns that share a scale, or 1. The width must be a multiple of it, and it must lie within one warp."""
+    used = {each.step for each in formula.nodes}
+    sizes = [size for size, step in BLOCK_PEAKS.items() if step.name in used]
+    sizes += [output.block_size for output in formula.outputs if output.extent == "block"]
+    return max([1, *sizes, *(min(BLOCK_SIZES) for output in formula.outputs if output.dtype == FP4)])
 
 
 def is_zero_outside(value: Node, missing_row: bool = False) -> bool:

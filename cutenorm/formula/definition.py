@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..dtypes import holds_exactly
+from ..dtypes import QUANT_BLOCK, holds_exactly
 from .graph import Node, ancestors, number, operand, substituted
 from .steps import expanded
 
-# What an output holds: a value for each element, for each row, for each 128 columns of a row, or one in all.
+# What an output holds: a value for each element, for each row, for each block of its columns, or one in all.
 EXTENTS = ("element", "row", "block", "one")
 
 
@@ -25,6 +25,13 @@ class Output:
     # Makes it a sum over rows. It has one axis for each flag, counted from the end; False is an axis of size 1.
     spans: tuple[bool, ...] | None = None
     second: bool | None = None  # True if it belongs to the second part, whose rows have a shape of their own
+    block: int | None = None  # the columns in a block, if not 128
+    # Lays the blocks' values out in swizzled tiles. The first so many axes are a batch, and the others a matrix's rows.
+    swizzled: int | None = None
+
+    @property
+    def block_size(self) -> int:
+        return self.block or QUANT_BLOCK
 
 
 class Part(NamedTuple):
@@ -91,8 +98,9 @@ class Formula:
         numbers = [number(f"number{index}") for index in range(len(self.numbers))]
         renamed = dict(zip((*self.operands, *self.numbers), (*operands, *numbers), strict=True))
         nodes = substituted((output.node for output in self.expanded.outputs), renamed)
+        placeless: dict[str, Any] = dict.fromkeys(("like", "order", "second"))
         outputs = [
-            Output(f"out{index}", undetached(new), old.dtype, old.extent, spans=None if old.spans is None else ())
+            replace(old, name=f"out{index}", node=undetached(new), spans=old.spans and (), **placeless)
             for index, (old, new) in enumerate(zip(self.outputs, nodes, strict=True))
         ]
         return replace(self, operands=tuple(operands), numbers=tuple(numbers), outputs=tuple(outputs))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..dtypes import QUANT_BLOCK, holds_exactly
+from ..dtypes import BLOCK_SIZES, QUANT_BLOCK, holds_exactly
 from .graph import Node, Term, node, rewritten
 from .pairing import angles_in_torch, if_rotated_in_torch, look_up_in_torch, rotate_in_torch
 from .philox import dropout_in_torch
@@ -59,6 +59,29 @@ def first(zeros: Iterable[bool]) -> bool:
 def mean_in_float64(rows: Any) -> Any:
     """So that of a constant row is exact, and cannot overflow."""
     return rows.double().mean(-1, keepdim=True).to(rows.dtype)
+
+
+def block_peak_step(size: int) -> Step:
+    return Step(
+        "block_peak" if size == QUANT_BLOCK else f"block_peak_{size}",
+        1,
+        dsl=lambda dsl, a, column: dsl.block_peak(a, size),
+        torch=lambda a: a.unflatten(-1, (-1, size)).abs().amax(-1).repeat_interleave(size, -1),
+        derivative=constant,
+        positional=True,
+    )
+
+
+def power_of_two_scale_in_torch(peak: Any, largest: Any) -> Any:
+    """In float64, the quotient of two fp32 numbers is a power of two only if it is one exactly."""
+    fraction, exponent = (peak.double().clamp(max=2.0**128) / largest).clamp(min=2.0**-127).frexp()
+    return (exponent - (fraction == 0.5).int()).double().exp2().to(peak.dtype).where(peak == peak, peak)
+
+
+def e4m3_scale_in_torch(a: Any) -> Any:
+    size = a.abs().clamp(max=448.0)
+    step = (size.clamp(min=2.0**-6).frexp()[1] - 4).to(a.dtype).exp2()
+    return (size / step).round() * step
 
 
 def rounded(value: Node, dtype: str) -> Node:
@@ -225,13 +248,22 @@ peak = Step(
     "peak", 1, dsl=lambda dsl, vectors: dsl.thread_peak(vectors), torch=lambda a: a.abs().amax(-1, keepdim=True),
     derivative=constant, merge="max",
 )
-block_peak = Step(
-    "block_peak", 1, dsl=lambda dsl, a, column: dsl.block_peak(a), positional=True,
-    torch=lambda a: a.unflatten(-1, (-1, QUANT_BLOCK)).abs().amax(-1).repeat_interleave(QUANT_BLOCK, -1),
-    derivative=constant,
+BLOCK_PEAKS = {size: block_peak_step(size) for size in BLOCK_SIZES}
+# The least power of two, from 2^-127 up, by which `peak` must be divided to be at most `largest`.
+power_of_two_scale = Step(
+    "power_of_two_scale", 2, dsl=lambda dsl, peak, largest: dsl.power_of_two_scale(peak, largest),
+    torch=power_of_two_scale_in_torch, derivative=constant,
+)
+e4m3_scale = Step(  # the nearest magnitude that e4m3 has
+    "e4m3_scale", 1, dsl=lambda dsl, a: dsl.e4m3_scale(a), torch=e4m3_scale_in_torch, derivative=constant,
 )
 quantise = Step(
     "quantise", 2, dsl=lambda dsl, a, scale: a * dsl.reciprocal(scale), torch=lambda a, scale: a / scale,
     derivative=constant, singular=True,
+)
+# For scales of a few bits, whose quotients are often ties. A scale of zero gives zeros.
+quantise_exactly = Step(
+    "quantise_exactly", 2, dsl=lambda dsl, a, scale: dsl.exact_quotient(a, scale),
+    torch=lambda a, scale: (a / scale).where(scale != 0, a * 0.0), derivative=constant, singular=True,
 )
 # fmt: on

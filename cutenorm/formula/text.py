@@ -7,7 +7,7 @@ from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
-from ..dtypes import FLOATS, INDICES, QUANT_MAX
+from ..dtypes import BLOCK_SIZES, CODE_MAX, E4M3, E8M0, FLOATS, FP4, INDICES
 from .definition import EXTENTS, Formula, Output
 from .graph import BROADCASTS, Node, literal, node, number, operand
 from .pairing import Pairing
@@ -68,6 +68,18 @@ def check_tables(step: Step, inputs: Sequence[Node]) -> None:
         require(pairing.is_valid and fits, f"{step.name}'s pairing {tuple(pairing)} is impossible")
 
 
+def check_blocks(output: Output, is_gradient: bool) -> None:
+    name, has_blocks = output.name, output.extent == "block"
+    require(has_blocks or (output.block, output.swizzled) == (None, None), f"{name} has no blocks to lay out")
+    is_size = output.block is None or (type(output.block) is int and output.block in BLOCK_SIZES)
+    require(is_size, f"{name} has blocks of {output.block!r}")
+    if output.swizzled is not None:
+        is_count = type(output.swizzled) is int and output.swizzled >= 0
+        require(is_count and output.dtype in (E4M3, E8M0), f"{name} cannot be swizzled")
+    require(output.dtype != E8M0 or has_blocks, f"{name} is no block scale, but has the dtype of one")
+    require(output.dtype != FP4 or (output.extent == "element" and not is_gradient), f"{name} cannot be packed")
+
+
 class Reader:
     def __init__(self, parts: dict[str, Any]) -> None:
         for part in parts:
@@ -112,7 +124,7 @@ class Reader:
         tuples: dict[str, Any] = {key: tuple(given[key]) for key in ("order", "spans") if key in given}
         read: dict[str, Any] = {"name": str(given["name"]), "node": self.value(given["node"])}
         output = Output(**given | tuples | read)
-        one_of(output.dtype, FLOATS if output.spans is not None else (*FLOATS, *QUANT_MAX), "output dtype")
+        one_of(output.dtype, FLOATS if output.spans is not None else (*FLOATS, *CODE_MAX, E8M0), "output dtype")
         one_of(output.extent, EXTENTS[:2] if self.is_gradient else EXTENTS, "extent")
         require(self.is_gradient or output.spans is None, f"{output.name} is summed over rows, but is no gradient")
         order, like = output.order or (), output.like or 0
@@ -123,6 +135,7 @@ class Reader:
         require(output.node.step not in ("table", "look_up", "index"), f"{output.name} is a table or an index")
         require(output.second in (None, True), f"{output.name}'s part is no flag")
         require(output.extent in ("element", "block") or not output.node.is_wide, f"{output.name} is too wide")
+        check_blocks(output, self.is_gradient)
         return output
 
 

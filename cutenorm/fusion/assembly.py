@@ -55,7 +55,7 @@ class Assembly:
         used, sources, shapes = set(ancestors(roots)), {}, []
         for source, leaf in sorted(self.recogniser.leaves.items(), key=lambda item: item[0].index_):
             if leaf in used:
-                tensor = take_views(self.recogniser.tensors[source.index_], source.views)
+                tensor = self.recogniser.tensor_of(source)
                 sources[leaf] = Source(source.index_, source.views + self.rows_last(tensor))
                 shapes.append(take_views(tensor, self.rows_last(tensor)).shape)
         check_limit(len(sources), MOST_OPERANDS, "tensors")
@@ -114,13 +114,20 @@ class Assembly:
             )
         return [key for keys in used for key in keys], tuple(whole[0] for _ in used)
 
-    def output(self, index: int, node: Node, tensor: Tensor, full: torch.Size) -> Output:
-        moved = take_views(tensor, self.rows_last(tensor))
-        if moved.shape != full and (self.recogniser.groups or moved.shape != (*full[:-1], 1)):
+    def shape_of(self, traced: Intermediate) -> torch.Size:
+        return traced.stored.shape if traced.stored else take_views(traced.base, self.rows_last(traced.base)).shape
+
+    def output(self, index: int, node: Node, traced: Intermediate, full: torch.Size) -> Output:
+        tensor, moved = traced.base, take_views(traced.base, self.rows_last(traced.base))
+        order = tuple(sorted(range(moved.dim()), key=lambda axis: -moved.stride()[axis]))
+        if traced.stored and traced.stored.shape == full:
+            kept = traced.stored.output
+            laid_out = order if kept.extent == "element" else None
+            return replace(kept, name=f"result {index}", node=node, like=None, order=laid_out)
+        if traced.stored or (moved.shape != full and (self.recogniser.groups or moved.shape != (*full[:-1], 1))):
             raise FusionError(
                 f"result {index} has neither a value for each element nor one for each row; compute it outside of fuse"
             )
-        order = tuple(sorted(range(moved.dim()), key=lambda axis: -moved.stride()[axis]))
         extent = "element" if moved.shape == full else "row"
         return Output(f"result {index}", node, dtype_name(tensor.dtype), extent, order=order)
 
@@ -143,7 +150,7 @@ class Assembly:
 
         roots = share_welford_steps([node for _, node in computed if node])
         recogniser.joiner.check_whole(roots)
-        shapes = [take_views(each.base, self.rows_last(each.base)).shape[:-1] for _, _, each in computed.values()]
+        shapes = [self.shape_of(each)[:-1] for _, _, each in computed.values()]
         with_rows = [shape for shape, root in zip(shapes, roots, strict=True) if has_rows(root)]
         second = next(
             (shape for shape in with_rows if shape != with_rows[0] and not recogniser.groups), None
@@ -153,7 +160,7 @@ class Assembly:
             own = [each for each in computed.values() if (shapes[each[0]] == second) == in_second]
             made, read, full = self.operands([roots[place] for place, _, _ in own], operands)
             for place, index, traced in own:
-                output = self.output(index, substituted([roots[place]], made)[0], traced.base, full)
+                output = self.output(index, substituted([roots[place]], made)[0], traced, full)
                 outputs[place] = replace(output, second=in_second or None)
             operands, sources = [*operands, *made.values()], [*sources, *read]
         keys, masks = self.masks(roots, operands, full if second is None else None)

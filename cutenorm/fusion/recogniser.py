@@ -12,11 +12,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..dtypes import FLOATS, dtype_name
+from ..dtypes import CODE_MAX, FLOATS, dtype_name
 from ..formula import steps
+from ..formula.analysis import pairings
 from ..formula.graph import Node, ancestors, literal, number, operand, substituted
 from ..formula.steps import rounded
+from ..formula.text import from_text
 from ..ops.checks import LARGEST_FLOAT
+from ..ops.library import ops
 from ..torch_private import DispatchMode, tree_flatten, tree_map_only
 from .aten import REDUCTIONS, Axes, group_norm, instance_norm, rule_for
 from .errors import MOST_NORMS, MOST_OPS, FusionError, Unsupported, check_limit
@@ -29,6 +32,7 @@ from .views import (
     Intermediate,
     RowView,
     Source,
+    Stored,
     ViewStep,
     row_view,
     same_elements,
@@ -102,17 +106,20 @@ class Recogniser(DispatchMode):
             raise Unsupported(f"on a tensor of {dtype}")
         return self.leaves.setdefault(source, operand(f"leaf {len(self.leaves)}", "element", dtype))
 
+    def number(self, value: float) -> Node:
+        self.numbers[made := number(f"number {len(self.numbers)}")] = float(value)
+        return made
+
     def exact(self, value: Tensor | float) -> Node:
         if not isinstance(value, Tensor):
             if not isinstance(value, int | float) or not abs(value) <= LARGEST_FLOAT:
                 raise Unsupported(f"with {value!r}, which is no finite fp32 number")
-            if value in LITERALS:
-                return literal(value)
-            self.numbers[made := number(f"number {len(self.numbers)}")] = float(value)
-            return made
+            return literal(value) if value in LITERALS else self.number(value)
         traced = self.lookup(value)
         if traced.argument is not None:
             return self.leaf(Source(traced.argument, traced.views))
+        if traced.stored:
+            raise Unsupported("on codes or scales, which can only be returned")
         if traced.node is None:
             raise Unsupported("on a tensor that is complex or not yet filled, other than in a rotation")
         return self.through_views(traced.node, traced) if traced.views else traced.node
@@ -246,6 +253,8 @@ class Recogniser(DispatchMode):
 
     def translate(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, _, overload = op.name().removeprefix("aten::").partition(".")
+        if op is ops._evaluate.default:
+            return self.quantising(*args)
         if (joined := self.joiner.translate(name, op, args, kwargs)) is not None:
             return joined
         if (name in VIEWS or name in PARTS) and overload != "dtype" and not kwargs:
@@ -273,6 +282,23 @@ class Recogniser(DispatchMode):
         if result is NotImplemented:
             raise Unsupported("")
         return result
+
+    def quantising(self, operands: Sequence[Tensor], *request: Any) -> list[Tensor]:
+        """`quantise` or a `*_quant` function, whose steps join those of the function."""
+        formula = from_text(request[1])
+        if formula.outputs[0].dtype not in CODE_MAX or formula.parts[1:] or pairings(formula):
+            raise Unsupported("but for `quantise` and the `*_quant` functions; write the rest in plain torch")
+        results, x = ops._evaluate.default(operands, *request), operands[0]
+        self.along(x, -1)
+        known = dict(zip(formula.operands, map(self.exact, operands), strict=True))
+        known |= dict(zip(formula.numbers, map(self.number, request[2]), strict=True))
+        nodes = substituted([output.node for output in formula.outputs], known)
+        for output, node, result in zip(formula.outputs, nodes, results, strict=True):
+            if output.dtype in FLOATS and output.extent == "element":
+                self.remember(result, Intermediate(result, rounded(node, output.dtype)))
+            else:
+                self.remember(result, Intermediate(result, node, stored=Stored(output, x.shape)))
+        return results
 
     def over_last_axes(self, op: Any, x: Tensor, shape: Sequence[int], *rest: Any) -> Tensor:
         op(x, shape, *rest)  # raises what torch does for wrong shapes

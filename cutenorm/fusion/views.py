@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..formula.definition import Output
 from ..formula.graph import Node
 
 # The size that stands for a leading axis of any size. It is a prime, so it shows in the sizes that are made from it.
@@ -40,6 +41,13 @@ def take_views(tensor: Any, views: Sequence[tuple[Any, ...]]) -> Tensor:
     return tensor
 
 
+class Stored(NamedTuple):
+    """Codes or scales. They take their form only as they are stored, so nothing more can be computed from them."""
+
+    output: Output
+    shape: torch.Size  # of the tensor that was quantised
+
+
 @dataclass(frozen=True)
 class Intermediate:
     """A tensor of the function: `views` of `base`, which is one of the call's tensors or else the value of `node`."""
@@ -48,6 +56,7 @@ class Intermediate:
     node: Node | None = None
     argument: int | None = None
     views: tuple[ViewStep, ...] = ()
+    stored: Stored | None = None
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import TypeAlias
 
-from cutlass import Float32, Uint32, Uint64, cute
+from cutlass import Float32, Int32, Uint32, Uint64, cute
 
-from ..dtypes import HALVES, QUANT_BLOCK
+from ..dtypes import E4M3, HALVES, QUANT_MAX
 from ..formula.graph import Node
 from ..formula.philox import COLUMNS, LEVELS, philox
 from ..formula.steps import STEPS
@@ -58,6 +58,9 @@ exp = elementwise(cute.math.exp)
 erf = elementwise(cute.math.erf)
 tanh = elementwise(cute.math.tanh)
 maximum = elementwise(lambda a, b: cute.arch.fmax(a, b, nan=True))
+minimum = instruction("min.NaN.f32 {$w0}, {$r0}, {$r1};")
+truncated_product = instruction("mul.rz.f32 {$w0}, {$r0}, {$r1};")
+unless_zero = elementwise(lambda test, a: select(test == 0.0, 0.0, a))
 if_positive = elementwise(lambda test, a: select(test > 0.0, a, 0.0))
 
 
@@ -141,6 +144,28 @@ def thread_peak(vectors: list[Vector]) -> Float32:
     return pairwise([[size] for vector in vectors for size in elements(cute.math.abs(vector))], larger)[0]
 
 
-def block_peak(vector: Vector) -> Float32:
-    """A block of 128 columns is the same vector of neighbouring lanes."""
-    return butterfly([thread_peak([vector])], larger, QUANT_BLOCK // cute.size(vector.shape))[0]
+def block_peak(vector: Vector, size: int) -> Float32:
+    """A block of columns is the same vector of neighbouring lanes."""
+    return butterfly([thread_peak([vector])], larger, size // cute.size(vector.shape))[0]
+
+
+@elementwise
+def power_of_two_scale(peak: Float32, largest: Float32) -> Float32:
+    """Subtracting the bits subtracts the exponents, and whatever is left of the mantissas carries into the result's."""
+    bits = (peak.bitcast(Int32) - largest.bitcast(Int32) + 0x3FFFFFFF) & -0x00800000
+    return select(peak == peak, cute.math.max(bits, Int32(0x00400000)).bitcast(Float32), peak)
+
+
+@elementwise
+def e4m3_scale(a: Float32) -> Float32:
+    """Beside a number 2^20 times as large, only four of its bits are left. Below 2^-6, the step stays the same."""
+    size = minimum(cute.math.abs(a), QUANT_MAX[E4M3])
+    anchor = maximum(size, 1.5 * 2.0**-6)
+    return rounded_fma(anchor, 2.0**20, -rounded_fma(anchor, 2.0**20, -size))
+
+
+def exact_quotient(a: Value, scale: Value) -> Value:
+    """The nearest reciprocal of a four-bit number is never too small, so a truncated product lands on every tie."""
+    estimate = reciprocal(scale)
+    nearest = rounded_fma(rounded_fma(-scale, estimate, 1.0), estimate, estimate)
+    return truncated_product(a, unless_zero(scale, nearest))

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, Numeric, cute
 
-from ..tiling import Variant
+from ..spec import NormSpec, Role
+from ..tiling import PairSpec, Variant
 from .addresses import SharedMemory
 from .backward import cutenorm_backward
 from .finish import cutenorm_finish
@@ -52,6 +53,12 @@ def launch(
     )
 
 
+def architecture(variant: Variant) -> str:
+    parts = variant.spec.parts if isinstance(variant.spec, PairSpec) else [variant]
+    packs = any(isinstance(part.spec, NormSpec) and part.spec.having(Role.PACKED, written=True) for part in parts)
+    return variant.target.arch + "a" * (packs and variant.target.fp4_convert)
+
+
 def build(variant: Variant) -> Build:
     cuda = cutlass.CUDA_VERSION
     if (cuda.major, cuda.minor) < LEAST_CUDA.get(variant.target.arch, (0, 0)):
@@ -62,7 +69,7 @@ def build(variant: Variant) -> Build:
     parameters, shared = variant.spec.parameters(), SharedMemory()
     placeholders = tuple(Int64(0) if code == "q" else Float32(0) for _, code in parameters)
     with tempfile.TemporaryDirectory() as folder:
-        options = f"--gpu-arch {variant.target.arch} --keep-cubin --keep-ptx --dump-dir {folder}"
+        options = f"--gpu-arch {architecture(variant)} --keep-cubin --keep-ptx --dump-dir {folder}"
         compiled = cute.compile(launch, variant, shared, (Int32(1),) * 3, placeholders, options=options)
         symbol = next(iter(compiled.kernel_info))
         result = Build(compiled.__cubin__, symbol, shared.size, compiled.__ptx__, cuda.major)

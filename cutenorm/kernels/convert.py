@@ -5,10 +5,11 @@ import struct
 from functools import reduce
 from itertools import pairwise
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Uint32, cute
 
-from ..dtypes import QUANT_MAX
+from ..dtypes import E8M0, FP4, QUANT_MAX
 from ..formula.graph import Node
+from ..spec import Target
 from .values import Vector, Words, elements, ptx, select, vector_of
 
 # Written in PTX so that the compiler cannot move a conversion into the branch that holds its load,
@@ -32,6 +33,9 @@ PACK = {
         " cvt.rni.s32.f32 d, {$r3}; cvt.pack.sat.s8.s32.b32 c, d, c, 0; cvt.pack.sat.s8.s32.b32 {$w0}, b, a, c; }"
     ),
 }
+FP4_PACK = "{ .reg .b8 b<4>; CONVERSIONS mov.b32 {$w0}, {b0, b1, b2, b3}; }".replace(
+    "CONVERSIONS", " ".join(f"cvt.rn.satfinite.e2m1x2.f32 b{i}, {{$r{2 * i + 1}}}, {{$r{2 * i}}};" for i in range(4))
+)
 FP8_MANTISSA_AND_BIAS = {"float8_e4m3fn": (3, 7), "float8_e5m2": (2, 15)}
 
 
@@ -45,11 +49,15 @@ def unpack(words: Words, dtype: str) -> Vector:
     return vector_of([value for word in words for value in unpack_word(word, dtype)])
 
 
-def pack(values: Vector, dtype: str, fp8_convert: bool = True) -> list[Int32]:
-    """Rounds to nearest even. The 8-bit dtypes saturate."""
+def pack(values: Vector, dtype: str, target: Target | None = None) -> list[Int32]:
+    """Rounds to nearest even. Codes saturate. With no target, it takes only the instructions that all cards have."""
     if dtype == "float32":
         return elements(values.bitcast(Int32))
-    if dtype in FP8_MANTISSA_AND_BIAS and not fp8_convert:
+    if dtype == E8M0:  # only powers of two come here
+        return joined([(bits >> 23) & 0xFF for bits in elements(values.bitcast(Int32))], 1)
+    if dtype == FP4:
+        return [fp4_word([*elements(values), *[Float32(0)] * 4][:8], target)]
+    if dtype in FP8_MANTISSA_AND_BIAS and not (target and target.fp8_convert):
         return joined([fp8_code(value, dtype) for value in elements(values)], 1)
     scalars, per_word = elements(values), 4 if dtype in QUANT_MAX else 2
     return [
@@ -115,6 +123,39 @@ def transpose_words(words: list[Int32]) -> list[Int32]:
         return [interleave(words[0], words[1], selector) for selector in (0x5410, 0x7632)]
     upper, lower = ([interleave(a, b, selector) for selector in (0x5140, 0x7362)] for a, b in (words[:2], words[2:]))
     return [word for pair in zip(upper, lower, strict=True) for word in transpose_words(list(pair))]
+
+
+def fp4_word(values: list[Float32], target: Target | None) -> Int32:
+    """Eight e2m1 codes. Before Blackwell, the conversion to e5m2 does the rounding and the saturation."""
+    if target and target.fp4_convert:
+        return ptx(FP4_PACK, write_only_types=[Int32], read_only_args=values)
+    even, odd = (
+        pack(vector_of([*map(among_last_e5m2, values[first::2])]), "float8_e5m2", target)[0] for first in (0, 1)
+    )
+    # Each byte is now a sign, and 0x74 plus the code.
+    sizes, signs = merged(0x0F0F0F0F, even, odd << 4), merged(0x0F0F0F0F, even >> 4, odd)
+    return merged(0x77777777, sizes ^ 0x44444444, signs)
+
+
+def among_last_e5m2(value: Float32) -> Float32:
+    """Maps e2m1's eight magnitudes to the last eight of e5m2, and all that lies between them likewise.
+
+    Scaled down until the two formats' subnormals line up, a float's bits are the code, with a fraction after it. Moved
+    one place down, they have their point where e5m2's is. The bits that this drops are kept at the end, for ties.
+    """
+    scaled = ptx(
+        "mul.rz.sat.f32 {$w0}, {$r0}, 0f00800000;", write_only_types=[Float32], read_only_args=[cute.math.abs(value)]
+    )
+    moved = Int32(scaled.bitcast(Uint32) >> 1) + 0x46800000
+    return (moved | (value.bitcast(Int32) & (7 - 2**31))).bitcast(Float32)
+
+
+def merged(mask: int, chosen: Int32, otherwise: Int32) -> Int32:
+    return ptx(
+        f"lop3.b32 {{$w0}}, {{$r0}}, {{$r1}}, {mask}, 0xE4;",
+        write_only_types=[Int32],
+        read_only_args=[chosen, otherwise],
+    )
 
 
 def fp8_code(value: Float32, dtype: str) -> Int32:

@@ -10,7 +10,7 @@ from itertools import product
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from ..dtypes import HALVES, QUANT_BLOCK
+from ..dtypes import HALVES
 from ..formula.analysis import is_zero_outside
 from ..formula.definition import Output
 from ..formula.graph import Node
@@ -18,7 +18,6 @@ from ..formula.pairing import Pairing
 from ..formula.steps import STEPS, rounded
 from ..spec import SHARING_ROWS, Operand, Role
 from . import arithmetic
-from .addresses import store_element
 from .angles import TableRow
 from .arithmetic import Value
 from .convert import is_exact_in, pack, packed_constant, packed_fma, unpack
@@ -28,7 +27,7 @@ from .reduce import MERGES, Merge, State
 from .rotation import if_rotated
 from .strided import Pending
 from .thread_block import ThreadBlock, prefetch_each
-from .values import Index, Invariant, Scalar, Vector, Words, both, elements, registers, vector_of
+from .values import Index, Invariant, Scalar, Vector, Words, elements, registers, vector_of
 
 Key = tuple[Node, int, int]  # a node, which of the thread's rows, and which vector
 MOMENTS = {"centre": 1, "deviations": 2}  # their places in (count, mean, M2)
@@ -169,7 +168,7 @@ class Fragments(Invariant):
     def words(self, node: Node, dtype: str, row: Row, k: int) -> Words:
         """Its value rounded to `dtype`, as it would lie in memory."""
         if node.dtype != dtype or not node.is_wide or (node.inputs and dtype not in HALVES):
-            return pack(self.vector(node, row, k), dtype, self.block.target.fp8_convert)
+            return pack(self.vector(node, row, k), dtype, self.block.target)
         if (node, row.index, k) not in self.packed:
             words = (
                 self.rounded_words(node.inputs[0], dtype, row, k) if node.inputs else self.fetch(node.name, row, k)()
@@ -243,18 +242,7 @@ class Fragments(Invariant):
         self.settle()
 
     def store(self, output: Output, row: Row, k: int) -> None:
-        if output.extent == "block":
-            self.store_block_value(output, row, k)
-        else:
-            self.block.copies[output.name].store(row, self.columns, k, self.words(output.node, output.dtype, row, k))
-
-    @cute.jit
-    def store_block_value(self, output: Output, row: Row, k: int) -> None:
-        copy, columns = self.block.copies[output.name], self.columns
-        bits = self.words(output.node, output.dtype, row, k)[0]
-        leads = (columns.lane & (QUANT_BLOCK // self.block.tiling.vector_size - 1)) == 0
-        if both(both(row.valid, columns.holds(k)), leads):
-            store_element(copy.address(row, columns.start(k) // QUANT_BLOCK), copy.itemsize, bits)
+        self.block.copies[output.name].store(row, self.columns, k, self.words(output.node, output.dtype, row, k))
 
     def store_vectors(self, outputs: list[Output]) -> None:
         for k in self.vectors:

@@ -7,6 +7,7 @@ from cutlass import Int32, Int64, Numeric, const_expr, cute
 from ..spec import Access, NormSpec, Operand, Role, Target
 from ..tiling import Variant, comes_with_tile, is_staged, tile_bytes, tile_owners
 from .addresses import SharedMemory
+from .block_scaled import PackedCopy, ScaleCopy, SwizzledCopy
 from .column_major import ColumnMajorCopy, TileStatistic
 from .coordinates import Arguments, BlockIndex, Columns, Row, ThreadIndex, unravel
 from .copies import ScalarCopy, StagedCopy, VectorCopy
@@ -72,6 +73,12 @@ class ThreadBlock(Invariant):
         self.shares_tables = spec.table_run > 1 and spec.table_run % tiling.rows_per_thread == 0
 
     def copy_for(self, operand: Operand) -> StridedCopy:
+        blocks = {each.name: each.block_size for each in self.spec.formula.outputs if each.extent == "block"}
+        if operand.name in blocks:
+            kind = SwizzledCopy if operand.access is Access.SWIZZLED else ScaleCopy
+            return kind(operand, self.context, blocks[operand.name])
+        if operand.role is Role.PACKED:
+            return PackedCopy(operand, self.context)
         if operand.access is Access.COLUMN_MAJOR:
             owner = tile_owners(self.spec)[operand.name]
             if owner not in self.tiles:

@@ -19,6 +19,8 @@ MOST_LEVELS = 64  # of the older vmap
 def batched_output(output: Output, rank: int) -> Output:
     if output.spans is not None:
         return replace(output, spans=(True, *[False] * (rank - len(output.spans)), *output.spans))
+    if output.swizzled is not None:
+        return replace(output, swizzled=output.swizzled + 1)
     return replace(output, order=output.order and (0, *(axis + 1 for axis in output.order)))
 
 

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..dtypes import KERNEL_FLOATS, QUANT_MAX
+from ..dtypes import KERNEL_FLOATS
 
 FLOATS = tuple(getattr(torch, name) for name in KERNEL_FLOATS)
-QUANTISED = tuple(getattr(torch, name) for name in QUANT_MAX)
 LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..dtypes import QUANT_BLOCK, QUANT_MAX
+from ..dtypes import FP4, QUANT_MAX
 from ..formula.definition import Formula, Output
 from ..formula.graph import Node
+from ..formula.scales import TILE_BLOCKS, TILE_ROWS
 from ..formula.steps import STEPS
 
 
@@ -32,6 +33,22 @@ def node_values(formula: Formula, inputs: Sequence[Tensor], numbers: Sequence[fl
     return values
 
 
+def packed_fp4(values: Tensor) -> Tensor:
+    """The steps between e2m1's magnitudes are 1/2 up to 2, then 1 up to 4, then 2. Each count of them ties to even."""
+    size = values.abs().nan_to_num(0.0)
+    codes = (2 * size).round().minimum(size.round() + 2).minimum((size / 2).round() + 4).clamp(max=7)
+    codes = (codes + 8 * values.signbit()).to(torch.uint8)
+    return (codes[..., ::2] | codes[..., 1::2] << 4).contiguous().view(torch.float4_e2m1fn_x2)
+
+
+def swizzled(scales: Tensor, batch_axes: int) -> Tensor:
+    batch, matrices = scales.shape[:batch_axes], scales.unsqueeze(-2).flatten(batch_axes, -2)
+    rows, blocks = matrices.shape[-2:]
+    padded = torch.nn.functional.pad(matrices, (0, -blocks % TILE_BLOCKS, 0, -rows % TILE_ROWS))
+    tiles = padded.reshape(-1, 4, TILE_ROWS // 4, padded.shape[-1] // TILE_BLOCKS, TILE_BLOCKS)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(*batch, -1)
+
+
 def as_stored(output: Output, value: Tensor, shape: Sequence[int], target: Tensor) -> Tensor:
     if output.extent == "one":
         return value.flatten()[0]
@@ -42,7 +59,10 @@ def as_stored(output: Output, value: Tensor, shape: Sequence[int], target: Tenso
         value = value.round().nan_to_num(0.0).clamp(-128, 127)
     elif output.dtype in QUANT_MAX:
         value = value.clamp(-QUANT_MAX[output.dtype], QUANT_MAX[output.dtype])
-    return value[..., ::QUANT_BLOCK] if output.extent == "block" else value
+    elif output.dtype == FP4:
+        return packed_fp4(value)
+    value = value[..., :: output.block_size] if output.extent == "block" else value
+    return value if output.swizzled is None else swizzled(value, output.swizzled)
 
 
 def evaluate(

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dtypes import QUANT_BLOCK
+from ..dtypes import FP4
+from ..formula.analysis import widest_block
 from ..formula.definition import Formula, Output, Part
 from ..formula.graph import Node
 from ..formula.pairing import WIDEST_ROTATED, Pairing
+from ..formula.scales import scales_shape
 from ..formula.steps import STEPS
 from ..formula.text import from_text
 from ..runtime.axes import Strided
@@ -84,15 +86,22 @@ def allocation_for(output: Output, formula: Formula, full: Shape) -> Allocation:
         return grouped_allocation(output, formula, full)
     *leading, width = full
     dtype, shape = getattr(torch, output.dtype), (*leading, width if output.extent == "element" else 1)
-    if len(output.spans or ()) > len(full) or len(output.order or full) != len(full):
+    if (
+        len(output.spans or ()) > len(full)
+        or len(output.order or full) != len(full)
+        or (output.swizzled or 0) >= len(full)
+    ):
         raise ShapeError(f"{output.name} was laid out for another number of axes than {len(full)}")
     if output.spans is not None:
         kept = zip(shape[len(shape) - len(output.spans) :], output.spans, strict=True)
         return Allocation([size if spanned else 1 for size, spanned in kept], dtype)
     if output.extent == "one":
         return Allocation((), dtype)
-    if output.extent == "block":  # as torch's scaled GEMM takes them
-        return Allocation((*leading, width // QUANT_BLOCK), dtype, order=[len(leading), *range(len(leading))])
+    if output.extent == "block":  # torch's scaled GEMM takes fp32 scales column by column
+        order = [len(leading), *range(len(leading))] if output.dtype == "float32" else None
+        return Allocation(scales_shape(full, output.block_size, output.swizzled), dtype, order=order)
+    if output.dtype == FP4:
+        return Allocation((*leading, width // 2), dtype)
     alike = output.like is not None and output.extent == formula.operands[output.like].step == "element"
     return Allocation(shape, dtype, output.like if alike and not output.order else None, output.order)
 
@@ -102,9 +111,6 @@ class Evaluation(Operation):
         self.request, self.formula, self.checks_overlap = request, from_text(request.formula), checks_overlap
         self.input_names = [each.name for each in self.formula.operands]
         self.output_names = [output.name for output in self.formula.outputs]
-        self.has_blocks = any(each.step == "block_peak" for each in self.formula.nodes) or any(
-            output.extent == "block" for output in self.formula.outputs
-        )
         if len(request.numbers) != len(self.formula.numbers):
             raise ValueError(f"numbers has {len(request.numbers)} values, and the formula {len(self.formula.numbers)}")
 
@@ -136,8 +142,10 @@ class Evaluation(Operation):
 
     def allocations(self, shapes: Sequence[Shape], dtype: torch.dtype) -> list[Allocation]:
         fulls = self.part_shapes(shapes)
-        if self.has_blocks and (odd := [full[-1] for full in fulls if full[-1] % QUANT_BLOCK]):
-            raise ShapeError(f"scale='block' needs a width that is a multiple of {QUANT_BLOCK}, not {odd[0]}")
+        for part, full in zip(self.formula.parts, fulls, strict=True):
+            if (block := widest_block(part.formula)) > 1 and full[-1] % block:
+                name = self.input_names[part.operands[0]]
+                raise ShapeError(f"{name} has rows of {full[-1]}, and block scales need a multiple of {block}")
         allocations = [allocation_for(each, self.formula, fulls[-bool(each.second)]) for each in self.formula.outputs]
         for name, shape, wanted in zip(self.output_names, shapes[len(self.input_names) :], allocations, strict=False):
             if not same_shape(shape, wanted.shape):
@@ -163,6 +171,11 @@ class Evaluation(Operation):
         )
 
     def schedule(self, tensors: Sequence[Strided], device: Device) -> Schedule:
+        for output, tensor in zip(self.formula.outputs, tensors[len(self.input_names) :], strict=True):
+            if output.swizzled is not None and (tensor.misalignment % 4 or not tensor.is_contiguous):
+                raise ValueError(
+                    f"{output.name} is swizzled, so it must be contiguous and start at a multiple of 4 bytes"
+                )
         jobs, dependent = [self.job(part, tensors) for part in self.formula.parts], self.request.dependent_launch
         schedule = finished(pair_schedule(jobs, len(tensors), device) if jobs[1:] else jobs[0].plan(device), device)
         return schedule if dependent == WHERE_IT_PAYS else replace(schedule, dependent_launch=bool(dependent))

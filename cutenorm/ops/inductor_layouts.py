@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..dtypes import FP4
 from ..formula.definition import Formula
 
 LAYOUT_PARTS = ("FlexibleLayout", "is_storage_and_layout", "get_stride_order")
@@ -54,6 +55,6 @@ def chosen_layouts(
             return parts.ExternKernel.require_stride_order(operand, wanted)
         return parts.ExternKernel.require_exact_strides(operand, parts.convert_shape_to_inductor(example.stride()))
 
-    is_stream = [output.extent == "element" and output.spans is None for output in formula.outputs]
+    is_stream = [each.extent == "element" and each.spans is None and each.dtype != FP4 for each in formula.outputs]
     placed = [(each, new_order(each) if flag else None) for each, flag in zip(results, is_stream, strict=True)]
     return [*map(in_memory, range(len(operands)))], placed

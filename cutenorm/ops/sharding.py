@@ -68,7 +68,8 @@ def formula_strategies(operands: list[Any], dependent_launch: int, text: str, nu
     strategies: list[Strategy] = [(padded([Replicate()] * len(outputs)), [Replicate()] * len(operands))]
     if formula.groups:
         return [*strategies, by_samples(formula, operands)]
-    for axis in range(rank - 1):
+    # The rows of a swizzled matrix are shuffled together, so only whole matrices can be shared out.
+    for axis in range(min([rank - 1, *(output.swizzled for output in outputs if output.swizzled is not None)])):
         placements = [
             Replicate() if each in looked_up(formula) and axis == rank - 2 else operand_placement(operand, axis, rank)
             for each, operand in zip(formula.operands, operands, strict=True)

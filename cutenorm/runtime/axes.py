@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ..dtypes import ITEMSIZE
+from ..formula.scales import TILE_ROWS, matrix_rows, padded_to
 from ..spec import LONGEST_TABLE_RUN, SHARING_ROWS, VECTOR_BYTES, Access, Operand, Role
 from .symbolic import unguarded
 
@@ -32,6 +33,11 @@ class Strided(NamedTuple):
             sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)) + 1
         ) * self.itemsize
 
+    @property
+    def is_contiguous(self) -> bool:
+        pairs = enumerate(zip(self.shape, self.strides, strict=True))
+        return all(size == 1 or stride == math.prod(self.shape[axis + 1 :]) for axis, (size, stride) in pairs)
+
 
 @dataclass(frozen=True)
 class View:
@@ -42,8 +48,8 @@ class View:
     step: int = 0  # between the elements of a row
     misalignment: int = 0
     span: int = 0
-    pitch: int = 0  # between the rows of a table that is looked up
-    count: int = 0  # of those rows
+    pitch: int = 0  # between the rows of a table that is looked up; of swizzled scales, a matrix's rows with padding
+    count: int = 0  # of those rows, without padding
 
     @staticmethod
     def of(operand: Operand, tensor: Strided, rank: int) -> "View":
@@ -54,6 +60,16 @@ class View:
         if operand.looked_up:
             return replace(view, strides=(*leading[:-1], 0), pitch=leading[-1], count=tensor.shape[-2])
         return view
+
+    @staticmethod
+    def swizzled(operand: Operand, leading: Sequence[int], batch_axes: int) -> "View":
+        """Its strides count rows. The kernel makes an address from a row's number."""
+        count, strides, covered = matrix_rows(leading, batch_axes), [0] * len(leading), 1
+        pitch = padded_to(count, TILE_ROWS)
+        for axis in reversed(range(len(leading))):
+            covered = pitch if axis == batch_axes - 1 else covered
+            strides[axis], covered = 0 if leading[axis] == 1 else covered, covered * leading[axis]
+        return View(operand, tuple(strides), pitch=pitch, count=count)
 
     def is_aligned(self, size: int, *strides: int) -> bool:
         return all(offset % size == 0 for offset in (self.misalignment, self.pitch, *strides))
@@ -118,6 +134,9 @@ class MergedAxes:
         role, itemsize = view.operand.role, ITEMSIZE[view.operand.dtype]
         if role in (Role.SUM, Role.SIDE) or view.operand.access is Access.SCALAR:
             return view.operand.access
+        if role is Role.PACKED:
+            is_dense = view.step == itemsize and view.is_aligned(vector_size // 2, *view.strides)
+            return Access.VECTOR if is_dense else Access.STRIDED
         if view.step == itemsize:
             if view.is_aligned(min(vector_size * itemsize, VECTOR_BYTES), *view.strides):
                 return Access.VECTOR

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .. import tuning
+from ..dtypes import FP4
 from ..formula.analysis import looked_up, pairings, row_dtype
 from ..formula.definition import Formula
 from ..formula.text import to_text
@@ -77,13 +78,18 @@ def views_of(formula: Formula, tensors: Sequence[Strided], shape: Sequence[int])
         access = Access.STRIDED if each.is_wide else Access.SCALAR
         role = Role.SIDE if each.step == "row" else role
         operands.append(Operand(each.name, str(each.dtype), role, access, looked_up=each in looked_up(formula)))
+    views = [View.of(operand, tensor, len(shape)) for operand, tensor in zip(operands, tensors, strict=False)]
     for output, tensor in zip(formula.outputs, tensors[len(operands) :], strict=True):
-        role = Role.STREAM if output.extent == "element" else Role.SIDE
+        role = Role.PACKED if output.dtype == FP4 else Role.STREAM if output.extent == "element" else Role.SIDE
         access = Access.STRIDED if output.extent in ("element", "block") else Access.SCALAR
         if output.spans is not None and not spans_all_rows(tensor):
             role = Role.SUM
-        operands.append(Operand(output.name, output.dtype, role, access, written=True))
-    return [View.of(operand, tensor, len(shape)) for operand, tensor in zip(operands, tensors, strict=True)]
+        operand = Operand(output.name, output.dtype, role, access, written=True)
+        if output.swizzled is None:
+            views.append(View.of(operand, tensor, len(shape)))
+        else:
+            views.append(View.swizzled(replace(operand, access=Access.SWIZZLED), shape[:-1], output.swizzled))
+    return views
 
 
 def norm_variant(formula: Formula, width: int, axes: MergedAxes, device: Device) -> tuple[Variant, Tiling, MergedAxes]:

@@ -29,7 +29,7 @@ def accumulators(spec: NormSpec) -> int:
 
 
 def writes_bytes(spec: NormSpec) -> bool:
-    return any(each.itemsize == 1 for each in spec.having(Role.STREAM, written=True))
+    return any(each.written and each.itemsize == 1 and each.role is not Role.SIDE for each in spec.operands)
 
 
 def updates_a_stream(spec: NormSpec) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ..dtypes import QUANT_BLOCK
+from ..formula.analysis import widest_block
 from ..spec import NormSpec, Target
 from ..tiling import WARP, Tiling, ceil_div, power_of_two, vector_size_of
 from .counts import is_crowded
@@ -54,9 +55,11 @@ def best_split(spec: NormSpec, vector_counts: range, idle_cost: float) -> Tiling
         threads = tiling.threads_per_row * whole_warps(tiling, 1)
         if tiling.vectors == 1 and width > 128:
             return False  # the reduction outweighs so little work: 1.47 against 1.13 for LayerNorm at width 3200
+        if tiling.lanes * size < widest_block(spec.formula):
+            return False
         if spec.kernel == "backward":  # at width 5120, 320 threads took 1.01 (1.48 at 819 rows), and 224 1.00 (1.27)
             return threads <= (512 if tiling.vectors < 3 and is_crowded(spec) else 256)
-        # A quantised block of 128 elements must lie within one warp.
+        # Where blocks of 128 are possible, all formulas leave room for them, and so sum a row in one order.
         return threads <= 512 and (width % QUANT_BLOCK > 0 or tiling.lanes * size >= QUANT_BLOCK)
 
     lane_counts = [WARP] if width % size else [WARP, WARP // 2]
