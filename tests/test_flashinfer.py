@@ -1,4 +1,4 @@
-"""The FlashInfer drop-ins: against float64, against FlashInfer itself, and under torch.compile and CUDA graphs."""
+"""FlashInfer's plain norms: against float64, against FlashInfer itself, and under torch.compile and CUDA graphs."""
 
 import inspect
 
@@ -27,7 +27,7 @@ CALLS = {
         "y",
     ),
 }
-every_function = pytest.mark.parametrize("name", flashinfer.__all__)
+every_function = pytest.mark.parametrize("name", CALLS)
 
 
 def fresh_tensors(device):

@@ -1,4 +1,4 @@
-"""Drop-ins for flashinfer.norm 0.7.8.
+"""Drop-ins for flashinfer.norm 0.7.8: the plain norms, and the names of the others.
 
 As there, the fused adds normalise the sum before it is rounded, and a static `scale` divides the output.
 """
@@ -12,17 +12,45 @@ from ..dtypes import QUANT_BLOCK
 from ..ops.calls import call
 from ..ops.checks import ShapeError, check_tensors
 from ..options import Options, describe_norm, renamed, with_destinations
+from .dit_norms import (
+    fused_dit_gate_residual_layernorm_gamma_beta,
+    fused_dit_gate_residual_layernorm_scale_shift,
+    fused_dit_residual_layernorm_scale_shift,
+)
+from .fp4_norms import add_rmsnorm_fp4quant, fused_rmsnorm_silu, rmsnorm_fp4quant
+from .gated_norms import (
+    gated_residual_next_rmsnorm,
+    gated_residual_rmsnorm,
+    rmsnorm_sigmoid_gate,
+    supports_gated_residual_next_rmsnorm,
+    supports_gated_residual_rmsnorm,
+    supports_rmsnorm_sigmoid_gate,
+)
+from .grid_rope import fused_qk_rmsnorm_rope
 
 __all__ = [
+    "add_rmsnorm_fp4quant",
     "fused_add_rmsnorm",
     "fused_add_rmsnorm_fp8_block_quant",
     "fused_add_rmsnorm_quant",
+    "fused_dit_gate_residual_layernorm_gamma_beta",
+    "fused_dit_gate_residual_layernorm_scale_shift",
+    "fused_dit_residual_layernorm_scale_shift",
+    "fused_qk_rmsnorm_rope",
+    "fused_rmsnorm_silu",
+    "gated_residual_next_rmsnorm",
+    "gated_residual_rmsnorm",
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
     "layernorm",
     "layernorm_quant",
     "rmsnorm",
+    "rmsnorm_fp4quant",
     "rmsnorm_quant",
+    "rmsnorm_sigmoid_gate",
+    "supports_gated_residual_next_rmsnorm",
+    "supports_gated_residual_rmsnorm",
+    "supports_rmsnorm_sigmoid_gate",
 ]
 
 SMALLEST_BLOCK_PEAK = 1e-4

@@ -24,6 +24,9 @@ def forward_split(spec: NormSpec, target: Target) -> Tiling:
         return rotated
     if width % size and 256 * size < width <= 2048 * size:  # a warp's edges cost more than its vectors
         return best_split(spec, range(3, 7), idle_cost=1.0)
+    if spec.having(Role.PACKED, written=True) and 128 * size <= width <= 2048 * size:
+        # FP4 moves few bytes, and NVFP4 compiles to 24 instructions an element with two vectors, 21 with four. Untimed.
+        return best_split(spec, range(3, 5), idle_cost=1.0)
     if width <= 1024 * size:  # two vectors a thread took 0.99 at width 4096, and four 1.00; with an add, 1.01 and 1.02
         return best_split(spec, range(1, 5), idle_cost=1.0 if takes_moments(spec) else 0.3)
     # Width 32768 took 0.99 as four blocks of 256 threads, and 1.03 as one of 1024.
