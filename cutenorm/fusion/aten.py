@@ -43,7 +43,7 @@ class Scope(Protocol):
 
 def scaled(scope: Scope, first: Any, second: Any, alpha: float, sign: int) -> Node:
     a, b = scope.promoted(first), scope.promoted(second)
-    if any(isinstance(each, Tensor) and each.is_cpu for each in (first, second)):
+    if scope.dtype in HALVES and any(isinstance(each, Tensor) and each.is_cpu for each in (first, second)):
         a, b = (rounded(each, scope.dtype) if each.step == "number" else each for each in (a, b))  # unlike on a GPU
     if alpha != 1:
         return steps.fma(b, scope.exact(sign * alpha), a)

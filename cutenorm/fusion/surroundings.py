@@ -36,6 +36,14 @@ def attribute_reader(holder: object, name: str) -> Reader:
     return lambda: getattr(holder, name, None)
 
 
+def is_readable(holder: object, name: str, may_be_absent: bool) -> bool:
+    """Every name is tried on every holder, and some refuse one with their own error, as Gemma 4's config does."""
+    try:
+        return hasattr(holder, name) or may_be_absent
+    except Exception:
+        return False
+
+
 def item_reader(holder: Any, key: object) -> Reader:
     return (lambda: holder.get(key)) if isinstance(holder, dict) else (lambda: holder[key])
 
@@ -165,7 +173,7 @@ class Surroundings:
                 self.watch(name, self.reader(holder, name))
         elif name.startswith("__") or inspect.ismethoddescriptor(declared):
             return
-        elif name in self.optional or hasattr(holder, name):
+        elif is_readable(holder, name, name in self.optional):
             self.watch(name, self.reader(holder, name))
 
     def visit_overridden(self, holder: Any, name: str) -> None:
