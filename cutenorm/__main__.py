@@ -34,7 +34,8 @@ def parser() -> argparse.ArgumentParser:
     build.set_defaults(run=precompile.run)
     several = partial(build.add_argument, nargs="+", action="extend", default=[])
     architectures = [f"sm_{capability}" for capability in SHARED_MEMORY_KIB]
-    build.add_argument("--config", type=Path, help="a Hugging Face config.json or its folder, for the widths and dtype")
+    several("--record", type=Path, help="files that runs wrote, with CUTENORM_RECORD set to their paths")
+    build.add_argument("--config", type=Path, help="a Hugging Face config.json or its folder, for the model's norms")
     several("--width", type=int, help="widths of the normalised axis")
     several("--dtype", type=dtype_name, choices=KERNEL_FLOATS, help="of x (default: the config's, or bfloat16)")
     several("--weight-dtype", type=dtype_name, choices=KERNEL_FLOATS, help="more weight dtypes, beside x's and float32")
@@ -51,7 +52,7 @@ def main() -> None:
     arguments = parser().parse_args()
     try:
         arguments.run(arguments)
-    except (BundleError, OSError, ValueError) as error:
+    except (BundleError, ModuleNotFoundError, OSError, ValueError) as error:
         sys.exit(f"cutenorm: {error}")
 
 

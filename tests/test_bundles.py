@@ -1,8 +1,8 @@
 """Bundles of cubins, and the command line."""
 
+import itertools
 import json
 import random
-import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -13,15 +13,14 @@ import torch
 import cutenorm
 from cutenorm import flashinfer
 from cutenorm.__main__ import parser
-from cutenorm.commands.model_config import read_config
-from cutenorm.commands.precompile import variants_for
-from cutenorm.runtime import detour, sources
+from cutenorm.commands.bundle_contents import variants_for
+from cutenorm.runtime import detour
 from cutenorm.runtime.bundle import Bundle, write_bundle
 from cutenorm.runtime.cubin import Cubin
 from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
 
-from .helpers import BF16, FP32, LAYOUTS, laid_out, python
+from .helpers import BF16, FP32, LAYOUTS, laid_out, python, randn
 
 HOPPER = Target.named("sm_90")
 NO_COMPILER = "import sys; sys.modules.update(cutlass=None, tabulate=None); import torch, cutenorm\n"
@@ -112,23 +111,42 @@ for rows in (1, (3, 5), 20000):
     x, weight = inputs(rows, 512, "cuda", FP16).values()
     results = [check(False, {"x": laid_out(x, layout), "weight": weight}, round_to=FP16)["y"] for layout in LAYOUTS]
     assert all(torch.equal(results[0], result) for result in results)
-with pytest.raises(cutenorm.BundleError, match="--width 64 --dtype float16"):
+with pytest.raises(cutenorm.BundleError, match="width 64.*--record"):
     cutenorm.rmsnorm(x[:, :64])
 print("served")
 """
     assert "served" in python(NO_COMPILER + code, CUTENORM_BUNDLE=bundle, CUTENORM_CACHE_DIR=tmp_path)
 
 
-def test_a_missing_variant_says_what_to_build(bundle, monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "cutlass", None)
-    monkeypatch.setenv("CUTENORM_BUNDLE", str(bundle))
-    monkeypatch.setenv("CUTENORM_CACHE_DIR", str(tmp_path))
+@pytest.mark.parametrize("batch", [1, 4])
+def test_training_with_any_tensors_frozen(batch):
+    flags = ["compile", "--calls", "plain", "adaln", "--training"]
+    held = set(variants_for(HOPPER, [512], ["bfloat16"], parser().parse_args(flags)))
     with recording(HOPPER) as recorder:
-        cutenorm.rmsnorm(torch.empty(4, 96, dtype=BF16, device="meta"), torch.empty(96, device="meta"))
-    with pytest.raises(
-        cutenorm.BundleError, match="compile --arch sm_90 --width 96 --dtype bfloat16 --weight-dtype float32"
-    ):
-        sources.find([*recorder.fastest, *recorder.general])
+        for trained in itertools.product((False, True), repeat=4):
+            shapes = [(batch, 64, 512)] * 2 + [(512,)] * 2
+            x, residual, weight, bias = (
+                randn(*shape, device="meta", grad=flag) for shape, flag in zip(shapes, trained, strict=True)
+            )
+            scale, shift = (randn(batch, 1, 512, device="meta", grad=flag) for flag in trained[2:])
+            for y in (
+                cutenorm.rmsnorm(x, weight),
+                cutenorm.layernorm(x, weight, bias),
+                cutenorm.layernorm(x, scale, shift, weight_offset=1.0),
+                *(cutenorm.add_layernorm(x, residual, weight, bias)[index] for index in range(2)),
+            ):
+                if y.requires_grad:
+                    y.backward(torch.empty_like(y))
+    assert len(recorder.fastest) > 20 and (recorder.fastest | recorder.general).keys() <= held
+
+
+def test_flashinfers_destinations_need_no_other_kernel():
+    held = set(variants_for(HOPPER, [512], ["bfloat16"], parser().parse_args(["compile", "--calls", "flashinfer"])))
+    x, weight = randn(5, 512, device="meta"), randn(512, device="meta")
+    with recording(HOPPER) as recorder:
+        flashinfer.rmsnorm(x, weight, out=torch.empty_like(x))
+        flashinfer.gemma_rmsnorm(x, weight, out=x)
+    assert recorder.fastest and recorder.fastest.keys() <= held
 
 
 DAMAGE = {
@@ -151,26 +169,6 @@ def test_a_truncated_or_absent_bundle(bundle, tmp_path):
     for name, message in {"half.zip": "is damaged", "absent.zip": "cannot read the bundle"}.items():
         with pytest.raises(cutenorm.BundleError, match=message):
             Bundle(tmp_path / name)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_widths_from_a_config(tmp_path, encoding):
-    config = {
-        "torch_dtype": "bfloat16",
-        "text_config": {"hidden_size": 2048, "num_attention_heads": 16, "q_lora_rank": None},
-        "vision_config": {"hidden_size": 1152},
-    }
-    (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
-    assert read_config(tmp_path) == ([128, 1152, 2048], ["bfloat16"])
-
-
-@pytest.mark.parametrize(
-    ("text", "message"), [("{", "not valid JSON"), ("[]", "names no width"), ('{"d_model": "512"}', "d_model in")]
-)
-def test_a_bad_config_names_the_cause(tmp_path, text, message):
-    (tmp_path / "config.json").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        read_config(tmp_path / "config.json")
 
 
 def test_the_main_job():

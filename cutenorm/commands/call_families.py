@@ -1,7 +1,7 @@
 """The calls that a bundle can hold, in the families that `--calls` names."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import flashinfer, fuse, transpose
+from .. import flashinfer, fuse, quantising, transpose
 from .. import named_functions as norms
 from ..dtypes import QUANT_BLOCK
 
 FP32 = torch.float32
-Calls = Iterator[Callable[[], Any]]
+Calls = Iterator[partial[Any]]
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,10 @@ class Example:
     quant_dtypes: Sequence[torch.dtype]
 
     def with_and_without_residual(self, name: str, *arguments: Any, **keywords: Any) -> Calls:
-        yield partial(getattr(norms, name), self.x, *arguments, **keywords)
+        module = quantising if name.endswith("_quant") else norms
+        yield partial(getattr(module, name), self.x, *arguments, **keywords)
         for residual in self.residuals:
-            yield partial(getattr(norms, f"add_{name}"), self.x, residual, *arguments, **keywords)
+            yield partial(getattr(module, f"add_{name}"), self.x, residual, *arguments, **keywords)
 
 
 def unit_rows(x: Tensor) -> Tensor:

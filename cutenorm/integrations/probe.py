@@ -15,6 +15,7 @@ from .stand_in import StandIn, unfit_program
 
 Shape = tuple[int, ...]
 ANY_WIDTH, OTHER_SIZES = 48, (2, 3, 5, 7)
+CPU = torch.device("cpu")
 
 
 def core_shapes(module: nn.Module, tensors: Sequence[Tensor]) -> list[Shape]:
@@ -44,6 +45,11 @@ def tensor_counts(forward: Any) -> list[int]:
     return [required + 1, required] if len(parameters) > required + 1 else [required]
 
 
+def blank(shape: Shape, dtype: torch.dtype, device: torch.device = CPU) -> tuple[Any, ...]:
+    """A contiguous tensor, as a trace is told of it."""
+    return dtype, device, shape, tuple(range(len(shape))), (False,) * len(shape)
+
+
 def probed(module: nn.Module, stand_in: StandIn) -> Program | str:
     """The module's formula in 16 bits, where rounding shows; or why it has none."""
     state, _ = stand_in.refresh(module)
@@ -51,10 +57,6 @@ def probed(module: nn.Module, stand_in: StandIn) -> Program | str:
         return state.obstacle if state.may_be_a_norm else "it computes no LayerNorm, RMSNorm, GroupNorm or L2 norm"
     tensors, errors = [read() for read in state.tensors], list[Exception]()
     dtype = next((each.dtype for each in tensors if each.dtype == torch.float16), torch.bfloat16)
-
-    def blank(shape: Shape, dtype: torch.dtype) -> tuple[Any, ...]:
-        return dtype, torch.device("cpu"), shape, tuple(range(len(shape))), (False,) * len(shape)
-
     for count, (x, shapes) in product(tensor_counts(stand_in.forward), guesses(module, tensors)):
         dtypes = [dtype if each.is_floating_point() else each.dtype for each in tensors]
         described = (*[blank(x, dtype)] * count, *map(blank, shapes, dtypes))

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..formula.text import from_text
 from ..runtime.execution import execute, plan_for, state
+from ..runtime.record_keeping import record_path
 from ..runtime.unrolled import present_picker
 from ..torch_private import (
     any_rows_matcher,
@@ -111,7 +112,7 @@ def call(describe: Describe, options: Hashable, given: Sequence[Any]) -> Sequenc
     route = Route(evaluation(*request), tensors, pick)
     outputs = route.take(route.first_sizes, tensors)
     state.shortcuts.add(exact_key, (pick, matcher(tensors), route, route.first_sizes))
-    if route.first_sizes:
+    if route.first_sizes and not record_path():  # a record must see each new shape
         state.routes.add(key, route)
     return outputs
 

@@ -111,6 +111,9 @@ class Evaluation(Operation):
         self.request, self.formula, self.checks_overlap = request, from_text(request.formula), checks_overlap
         self.input_names = [each.name for each in self.formula.operands]
         self.output_names = [output.name for output in self.formula.outputs]
+        ports: list[Node | Output] = [*self.formula.operands, *self.formula.outputs, *self.formula.nodes]
+        self.in_float64 = [port.name or "a step" for port in ports if port.dtype == "float64"]
+        self.text, self.has_kernels = request.formula, not self.in_float64
         if len(request.numbers) != len(self.formula.numbers):
             raise ValueError(f"numbers has {len(request.numbers)} values, and the formula {len(self.formula.numbers)}")
 
@@ -125,9 +128,8 @@ class Evaluation(Operation):
         ports: list[Node | Output] = [*self.formula.operands, *self.formula.outputs]
         for port, tensor in zip(ports, tensors, strict=False):
             check_choice(f"{port.name}'s dtype", tensor.dtype, [getattr(torch, str(port.dtype))])
-        for port in ports + list[Node | Output](self.formula.nodes):
-            if port.dtype == "float64":
-                check_choice(f"{port.name or 'a step'}'s dtype", torch.float64, float_dtypes(tensors[0]))
+        for name in self.in_float64:
+            check_choice(f"{name}'s dtype", torch.float64, float_dtypes(tensors[0]))
 
     def part_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         parts = self.formula.parts

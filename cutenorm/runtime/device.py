@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from functools import cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -62,6 +62,7 @@ class Recorder:
         self.target, self.memory, self.multiprocessors = target, Memory(0.0, 0), 1
         self.fastest: dict[Variant, None] = {}  # dicts keep the order of first use
         self.general: dict[Variant, None] = {}
+        self.calls: dict[Any, None] = {}  # (an operation, its inputs and outputs)
 
     def pick(self, candidates: Sequence[Variant]) -> Variant:
         self.fastest[candidates[0]] = self.general[candidates[-1]] = None

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,7 +15,8 @@ from .device import Recorder, card
 from .driver import ensure_context
 from .operation import Operation
 from .overlap import overlap_guards
-from .plan import Plan, strided
+from .plan import Plan
+from .record_keeping import plan_on, record_call, record_path
 
 Entry = TypeVar("Entry")
 recorders: list[Recorder] = []
@@ -79,7 +81,7 @@ class Unplanned:
             with torch.no_grad():
                 operation.compute_in_torch(inputs, outputs)
         elif recorders and all(tensor.numel() for tensor in inputs):
-            operation.schedule([*map(strided, (*inputs, *outputs))], recorders[-1])
+            plan_on(recorders[-1], operation, (*inputs, *outputs))
         return outputs
 
 
@@ -95,6 +97,8 @@ def has_kernels(tensor: Tensor) -> bool:
 
 def plan_for(operation: Operation, tensors: Sequence[Tensor]) -> tuple[Plan | Unplanned, Any]:
     """The plan, and its sizes for these tensors."""
+    if (path := record_path()) and operation.has_kernels and all(each.numel() and not each.is_meta for each in tensors):
+        record_call(Path(path).expanduser(), operation, tensors)
     if not all(has_kernels(tensor) and tensor.numel() for tensor in tensors):
         return Unplanned(operation), None
     check_memory(operation, tensors)

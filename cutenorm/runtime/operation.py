@@ -46,6 +46,8 @@ class Operation(ABC):
     input_names: Sequence[str]
     output_names: Sequence[str]
     checks_overlap = True
+    text: str | None = None  # its formula, if it has one
+    has_kernels = True  # float64 runs on the CPU alone
 
     @abstractmethod
     def check_dtypes(self, tensors: Sequence[Tensor]) -> None: ...

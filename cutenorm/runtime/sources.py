@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from ..dtypes import QUANT_MAX
-from ..spec import NormSpec, Role
 from ..tiling import Variant
 from . import compiler, disk_cache
 from .bundle import Bundle, BundleError
@@ -46,25 +44,11 @@ def find(candidates: Sequence[Variant]) -> tuple[Variant, Cubin]:
     raise BundleError(missing_message(candidates[0]))
 
 
-def bundle_flags(spec: NormSpec) -> str:
-    x, *others = [each.dtype for each in spec.having(Role.STREAM)] or [spec.row_dtype]
-    dtypes = {
-        "weight": [each.dtype for each in spec.having(Role.PARAMETER)],
-        "residual": others,
-        "quant": [each.dtype for each in spec.operands if each.dtype in QUANT_MAX],
-    }
-    flags = [f"--{name}-dtype {dtype}" for name, found in dtypes.items() for dtype in sorted(set(found) - {x})]
-    saves_statistics = not dtypes["quant"] and spec.having(Role.SIDE, written=True)
-    flags += ["--training"] * bool(saves_statistics or spec.kernel == "backward")
-    return " ".join([f" --width {spec.width} --dtype {x}", *flags])
-
-
 def missing_message(variant: Variant) -> str:
-    spec, bundle, wanted = variant.spec, active_bundle(), compiler.purpose(variant)
-    flags = f"--arch {variant.target.arch}{bundle_flags(spec) if isinstance(spec, NormSpec) else ''}"
+    bundle = active_bundle()
     return (
-        f"This call needs {wanted}. The CuTe DSL is not installed, and "
+        f"This call needs {compiler.purpose(variant)}. The CuTe DSL is not installed, and "
         f"{f'the bundle {bundle.path} does not hold it' if bundle else 'CUTENORM_BUNDLE names no bundle'}. "
-        f"Build one with `python -m cutenorm compile {flags} --output kernels.zip` (--help lists the calls that a "
-        "bundle can hold), or install nvidia-cutlass-dsl."
+        "Run the program with CUTENORM_RECORD=kernels.jsonl, and build a bundle with `python -m cutenorm compile "
+        f"--record kernels.jsonl --arch {variant.target.arch} --output kernels.zip`; or install nvidia-cutlass-dsl."
     )

@@ -4,8 +4,9 @@ The figures in this package are times over a copy's, in bf16, on an H200 unless 
 scripts/sweep.py times the alternatives.
 """
 
-from ..spec import Access, NormSpec, Target
+from ..spec import SHARING_ROWS, Access, NormSpec, Target
 from ..tiling import Tiling, shared_memory_bound
+from .group_split import MOST_PREFETCHED
 from .one_shot import FEW_ELEMENTS, forward_tilings
 from .persistent import backward_tilings
 from .persistent import has_short_segments as has_short_segments
@@ -19,6 +20,12 @@ def has_few_rows(rows: int, width: int) -> bool:
 def row_count_samples(width: int) -> list[int]:
     """A row count for each tiling that rows of this width can get."""
     return [max(1, min(2, FEW_ELEMENTS // width)), FEW_ELEMENTS // width + 2]
+
+
+def axis_size_samples(elements: int) -> list[int]:
+    """For a leading axis whose entries have that many elements: few and many, with whole runs of rows and without."""
+    many = SHARING_ROWS * max(64, MOST_PREFETCHED // SHARING_ROWS // elements + 1)
+    return [1, 3, SHARING_ROWS, many, many + 1]
 
 
 def tiling_for(spec: NormSpec, target: Target, few_rows: bool) -> Tiling | None:
