@@ -1,6 +1,7 @@
 """The benchmark's cases, and their inputs."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,12 @@ TRAFFIC = {
     "channels": (2, 3),
     "transpose": (2, 2),
 }
+# RMSNorm with dynamic scales: the keywords of `rmsnorm_quant`, and the bytes written for each element.
+QUANTISERS: dict[str, tuple[dict[str, Any], float]] = {
+    f"{scale}{'_swizzled' * swizzled}": ({"scale": scale, "swizzled": swizzled}, written)
+    for scale, written in (("mxfp8", 1 + 1 / 32), ("mxfp4", 1 / 2 + 1 / 32), ("nvfp4", 1 / 2 + 1 / 16))
+    for swizzled in (False, True)
+} | {"block64": ({"scale": "block", "block_size": 64}, 1 + 4 / 64), "bounded": ({"scale_ub": 2.0}, 1)}
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class Timed:
 
 @dataclass(frozen=True)
 class Case(Timed):
-    """Its norm is a key of TRAFFIC, or "fp8"."""
+    """Its norm is a key of TRAFFIC or QUANTISERS, or "fp8"."""
 
     rows: int
     width: int
@@ -55,6 +62,8 @@ class Case(Timed):
     @property
     def bytes_moved(self) -> int:
         size = getattr(torch, self.dtype).itemsize
+        if self.op in QUANTISERS:
+            return int(self.rows * self.width * (size + QUANTISERS[self.op][1]))
         return self.rows * self.width * (size + 1 if self.op == "fp8" else size * TRAFFIC[self.norm][self.backward])
 
     @property
@@ -66,6 +75,8 @@ class Case(Timed):
         direction = "backward" if self.backward else "forward"
         if self in CORE or self in HELD_OUT:
             return f"{direction}, {self.size}"
+        if self.op in QUANTISERS:
+            return f"{'FP4' if 'fp4' in self.op else 'FP8'} with dynamic scales, {self.size}"
         if self.width % 8 and self.op != "transpose":
             return f"odd widths, {direction}"
         if self.dtype != "bfloat16" and self.op != "transpose":
@@ -129,6 +140,7 @@ FEATURES = [
     *(Case(op, 16384, 4096, dtype) for dtype in ("float16", "float32") for op in ("rms", "ln", "rms_bwd", "ln_bwd")),
 ]
 ALL = CORE + FEATURES
+QUANTISED = [case for op in QUANTISERS for case in cases(op, (16384, 4096), (8192, 7168))]
 
 # The slowest paths: rows that no vector divides, and the backward along dim=1.
 AWKWARD = [

@@ -15,7 +15,7 @@ from cutenorm.tiling import Variant
 
 from .block_contenders import BLOCK_CONTENDERS, compiled_function
 from .blocks import TABLES, Block
-from .cases import EPS, Case
+from .cases import EPS, QUANTISERS, Case
 
 Tensors = Mapping[str, Tensor]
 Forward = Callable[[Tensors], Any]
@@ -24,6 +24,8 @@ FP8 = torch.float8_e4m3fn
 
 
 def ours(case: Case) -> Forward | None:
+    if case.op in QUANTISERS:
+        return lambda t: cutenorm.rmsnorm_quant(t["x"], t["weight"], EPS, **QUANTISERS[case.op][0])
     return {
         "rms": lambda t: cutenorm.rmsnorm(t["x"], t["weight"], EPS),
         "head": lambda t: cutenorm.rmsnorm(t["x"], t["weight"], EPS),
@@ -164,6 +166,8 @@ PACKAGES = [
 def forward_of(name: str, case: Case | Block) -> Forward | None:
     if isinstance(case, Block):
         return BLOCK_CONTENDERS[name](case) if name in BLOCK_CONTENDERS else None
+    if case.op in QUANTISERS and name != OURS:  # the peers' kernels for these need Blackwell, or are not there
+        return None
     return CONTENDERS[name](case) if name in CONTENDERS else None
 
 

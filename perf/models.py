@@ -5,6 +5,7 @@ It needs transformers, timm and diffusers.
 
 import argparse
 import copy
+import itertools
 import re
 import statistics
 from collections.abc import Callable, Sequence
@@ -28,13 +29,16 @@ WAYS = {
     "patched": (True, None),
     "Inductor": (False, "inductor"),
     "backend": (False, "cutenorm"),
+    "patched, Inductor": (True, "inductor"),
 }
-TURNS = 21
+FEWEST_TURNS, TURN_US, MOST_US = 20, 30e3, 40e6
+LARGEST_ERROR = 0.007  # of each median, so that a difference of 2% is twice its own standard error
 PRODUCTS = re.compile(r"gemm|nvjet|cutlass(?!.*cutenorm)|xmma|cudnn|conv(?!ert)|flash|fmha|sdpa|wgrad|dgrad", re.I)
 TITLES = {
     "us": ("Milliseconds a step", "{:.3f}", 1e3),
     "outside_us": ("Device milliseconds outside GEMMs, convolutions and attention", "{:.3f}", 1e3),
     "peak_bytes": ("Peak MiB of a step", "{:.0f}", 2**20),
+    "error": ("Standard error of a step's time", "{:.1%}", 1),
 }
 Step = Callable[[], object]
 Figures = dict[str, dict[str, float]]
@@ -60,13 +64,23 @@ def step_of(workload: Workload, model: Any, inputs: dict[str, Any], patched: boo
 
 
 def wall_times(steps: dict[str, Step]) -> dict[str, list[float]]:
-    """The ways take turns, each with about 30 ms of steps."""
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(TURNS):
+    """The ways take turns, until every median is certain enough or the time is up."""
+    counts = {name: max(1, round(TURN_US / wall_time(step, 1))) for name, step in steps.items()}
+    samples, spent = {name: list[float]() for name in steps}, 0.0
+    for turn in itertools.count(1):
         for name, step in steps.items():
-            count = max(1, round(30e3 / samples[name][-1])) if samples[name] else 1
-            samples[name].append(wall_time(step, count))
-    return {name: times[1:] for name, times in samples.items()}
+            samples[name].append(wall_time(step, counts[name]))
+            spent += samples[name][-1] * counts[name]
+        if turn >= FEWEST_TURNS and (spent > MOST_US or max(errors_of(samples).values()) < LARGEST_ERROR):
+            break
+    return samples
+
+
+def errors_of(samples: dict[str, list[float]]) -> dict[str, float]:
+    """The standard error of each median, over that median, from the quartiles of a normal distribution."""
+    return {
+        name: 0.93 * spread_of(times) / len(times) ** 0.5 / statistics.median(times) for name, times in samples.items()
+    }
 
 
 def kernel_times(step: Step) -> dict[str, float]:
@@ -106,6 +120,7 @@ def prepare(name: str, verbose: bool) -> Measurement:
         return {
             "us": {way: round(statistics.median(times), 1) for way, times in samples.items()},
             "quartiles_us": {way: round(spread_of(times), 1) for way, times in samples.items()},
+            "error": {way: round(error, 4) for way, error in errors_of(samples).items()},
             "outside_us": {way: round(sum(times.values()), 1) for way, times in kernels.items()},
             "peak_bytes": {way: peak_bytes(step) for way, step in steps.items()},
         }

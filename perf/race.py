@@ -9,7 +9,7 @@ from concurrent.futures import as_completed
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,17 +22,20 @@ from . import results
 from .between_gemms import layer_time
 from .block_contenders import called
 from .blocks import ALL_BLOCKS, Block
-from .cases import ALL, AWKWARD, FP8_SCALE, HELD_OUT, Case
+from .cases import ALL, AWKWARD, FP8_SCALE, HELD_OUT, QUANTISED, QUANTISERS, Case
 from .contenders import NAMES, OURS, Forward, forward_of, prepared
 from .report import Row, case_of, tables
 from .turns import Measurement, workers
 
 PROCESSES = min(15, os.cpu_count() or 1)
-RACES: dict[str, Sequence[Case | Block]] = {"race": ALL, "held-out": HELD_OUT, "blocks": ALL_BLOCKS, "awkward": AWKWARD}
+RACES: dict[str, Sequence[Case | Block]] = {
+    "race": ALL, "held-out": HELD_OUT, "blocks": ALL_BLOCKS, "awkward": AWKWARD, "quantised": QUANTISED,
+}  # fmt: skip
 ROUNDS = 2  # each contender keeps its faster one: now and then a card is 10% slower for a tenth of a second
 COLOURS = re.compile(r"\x1b\[\d+m")
 # Peers and blocks round in other places, so they only have to compute the same function: this relative error.
 PEER_ERROR, PEER_ERROR_IN_FP8 = 0.03, 0.07
+CHECKED_ROWS = 256  # of codes and scales: two swizzled tiles
 
 
 def expected_outputs(case: Case | Block, tensors: dict[str, Tensor]) -> list[Expected]:
@@ -41,6 +44,9 @@ def expected_outputs(case: Case | Block, tensors: dict[str, Tensor]) -> list[Exp
             "torch", case, called(case.function), {name: each.double() for name, each in tensors.items()}
         )()
         return [Expected(each, torch.zeros(())) for each in ([exact] if isinstance(exact, Tensor) else exact)]
+    if case.op in QUANTISERS:  # the tests hold the CPU implementation to an independent reference
+        on_cpu = {"x": tensors["x"][:CHECKED_ROWS].cpu(), "weight": tensors["weight"].cpu()}
+        return [Expected(each, torch.zeros(())) for each in cast(Forward, forward_of(OURS, case))(on_cpu)]
     if case.op == "transpose":
         return [Expected(tensors["x"].t().double(), torch.zeros((), device="cuda"))]
     moved = {
@@ -54,11 +60,21 @@ def expected_outputs(case: Case | Block, tensors: dict[str, Tensor]) -> list[Exp
     return [expected["y"], expected["sum"]] if case.op == "add" else [expected["y"]]
 
 
+def have_same_start(output: Tensor, wanted: Tensor) -> bool:
+    """Another order of summation moves fp32 scales by their last bits, and a few codes across a tie."""
+    output = output[: len(wanted)].cpu()
+    if output.dtype == torch.float32:
+        return torch.allclose(output, wanted, atol=0)
+    return bool((output.view(torch.uint8) == wanted.view(torch.uint8)).float().mean() > 0.999)
+
+
 def check(name: str, case: Case | Block, outputs: Any, expected: Sequence[Expected]) -> None:
     pairs = list(zip([outputs] if isinstance(outputs, Tensor) else outputs, expected, strict=True))
     for output, wanted in pairs[case.op == "post_norm_bwd" :]:  # that dx depends on the mask
         output = output.mT if case.norm == "channels" and output.dim() > 1 else output
-        if name == OURS and isinstance(case, Case):
+        if case.op in QUANTISERS:
+            right = have_same_start(output, wanted.value)
+        elif name == OURS and isinstance(case, Case):
             right = error_over_bound(output, wanted) <= 1
         else:
             allowed = PEER_ERROR_IN_FP8 if case.op == "fp8" else PEER_ERROR
@@ -149,6 +165,7 @@ def main() -> None:
         "held-out": "widths that the tiling rules never saw",
         "blocks": "norms with their neighbours, and GroupNorm",
         "awkward": "odd widths, and the backward along dim=1",
+        "quantised": "MXFP8, MXFP4, NVFP4 and other dynamic scales",
     }.items():
         kinds.add_argument(f"--{kind}", dest="kind", action="store_const", const=kind, help=f"race {meaning}")
     parser.add_argument("--peers", nargs="*", choices=NAMES[1:], default=NAMES[1:])

@@ -27,6 +27,7 @@ from .race import RACES, race
 from .report import Row, case_of, over_copy, summary_table
 
 BASELINE = Path(__file__).parent / "baseline.json"
+GATED_RACES = ("race", "blocks", "quantised")
 ALLOWED_GROWTH = 1.05
 REGISTER_GRANULE = 8  # a thread's registers are allocated this many at a time
 Usage = dict[str, Any]
@@ -35,7 +36,7 @@ Usage = dict[str, Any]
 def kernel_usage() -> dict[str, Usage]:
     """For each case, the kernels that take its time, compiled for sm_90."""
     variants = {}
-    for case in (*RACES["race"], *BLOCKS, *GROUP_NORMS):
+    for case in (*RACES["race"], *BLOCKS, *GROUP_NORMS, *RACES["quantised"]):
         for variant in main_variants(case, Target.named("sm_90")):
             passes = list(getattr(variant.spec, "passes", ()))
             variants[f"{case}, pass {passes[0] + 1}" if len(passes) == 1 else str(case)] = variant
@@ -94,7 +95,7 @@ def main() -> None:
     baseline = json.loads(BASELINE.read_bytes())
     passed = compare_usage(usage, baseline["kernels"])
     print(f"The baseline is from CuTe DSL {baseline['compiler']}, and this is {compiler}.")
-    for path in (path for kind in ("race", "blocks") for path in sorted(results.FOLDER.glob(f"{kind}-*.json"))):
+    for path in (path for kind in GATED_RACES for path in sorted(results.FOLDER.glob(f"{kind}-*.json"))):
         recorded = results.load(path)
         print(f"\n{recorded_summary(recorded)}")
         if torch.cuda.is_available() and recorded["card"] == torch.cuda.get_device_name():

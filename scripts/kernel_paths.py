@@ -78,6 +78,17 @@ def group_norms(new: Callable[..., Tensor]) -> Iterator[Callable[[], Any]]:
         yield partial(train, partial(cutenorm.group_norm, num_groups=groups, activation="silu"), x, **parameters)
 
 
+def block_scales(new: Callable[..., Tensor]) -> Iterator[Callable[[], Any]]:
+    """Packed codes in vectors and one by one; swizzled tiles with padding on both sides; and two layouts at once."""
+    yield partial(cutenorm.quantise, new(130, 96), scale="nvfp4", swizzled=True, global_scale=3.0)
+    yield partial(cutenorm.quantise, new(5, 2048, dtype=FP32), scale="mxfp4")
+    yield partial(cutenorm.quantise, new(3, 2**16), scale="mxfp8", swizzled=True)
+    yield partial(cutenorm.quantise, new(7, 192), scale="block", block_size=64, scale_ub=1.5)
+    codes = new(40, 513).to(torch.uint8)[:, 1:]
+    tensors = new(40, 1024), new(40, 1024), new(1024), codes
+    yield partial(cutenorm.flashinfer.add_rmsnorm_fp4quant, *tensors, output_both_sf_layouts=True)
+
+
 def calls(device: str) -> Iterator[Callable[[], Any]]:
     generator = torch.Generator().manual_seed(0)
 
@@ -127,6 +138,7 @@ def calls(device: str) -> Iterator[Callable[[], Any]]:
     yield partial(rms, new(8192, 24), new(8192), dim=0)  # through a transposed copy
     yield from rotations(new)
     yield from group_norms(new)
+    yield from block_scales(new)
     for dtype in (torch.int8, torch.float16, FP32):
         yield from (
             partial(cutenorm.transpose, new(2, height, width, dtype=dtype))
@@ -141,10 +153,15 @@ def variants_for(target: Target) -> list[Variant]:
     return list(recorder.fastest)
 
 
+def numbers(tensor: Tensor) -> Tensor:
+    """torch cannot convert packed codes, so their bytes stand for them."""
+    return (tensor.view(torch.uint8) if tensor.dtype == torch.float4_e2m1fn_x2 else tensor).cpu().float()
+
+
 def difference(ours: Any, theirs: Any) -> float:
     """The largest relative distance between two calls' results. It lets initcheck see unwritten parts too."""
     pairs = zip(*([each] if isinstance(each, Tensor) else each for each in (ours, theirs)), strict=True)
-    distances = [(own.float().cpu() - other.float()).norm() / other.float().norm() for own, other in pairs]
+    distances = [(numbers(own) - numbers(other)).norm() / numbers(other).norm() for own, other in pairs]
     return torch.stack(distances).nan_to_num(torch.inf).max().item()
 
 

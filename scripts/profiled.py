@@ -10,7 +10,7 @@ import torch
 from cutenorm.dtypes import KERNEL_FLOATS
 from cutenorm.tables import table
 from perf.blocks import FORMULAS, Block
-from perf.cases import ALL, Case
+from perf.cases import ALL, QUANTISED, Case
 from perf.contenders import call_of
 from perf.results import require_gpu
 
@@ -39,7 +39,7 @@ def main() -> None:
     steps = parser.add_subparsers(dest="step", required=True)
     steps.add_parser("summarise")
     run = steps.add_parser("run", prog="scripts/profile.sh")
-    row_ops = {case.op for case in ALL}
+    row_ops = {case.op for case in ALL + QUANTISED}
     run.add_argument("op", choices=sorted(row_ops | {name + way for name in FORMULAS for way in ("", "_bwd")}))
     run.add_argument("sizes", nargs="+", help=f"of x, and for rows perhaps one of {', '.join(KERNEL_FLOATS)}")
     arguments = parser.parse_args()

@@ -9,7 +9,7 @@ import cutenorm
 from cutenorm.runtime import device, execution
 from cutenorm.spec import Target
 
-from .helpers import FP32, check, inputs, laid_out
+from .helpers import FP32, assert_same_bits, check, inputs, laid_out
 
 pytestmark = pytest.mark.gpu
 
@@ -47,3 +47,11 @@ def test_fp8_in_software_has_the_hardwares_bits(downgrade, dtype):
     hardware = codes()
     downgrade()
     assert torch.equal(codes(), hardware)
+
+
+@pytest.mark.parametrize("scale", ["mxfp8", "mxfp4", "nvfp4"])
+def test_block_scales_in_software_have_the_hardwares_bits(downgrade, scale):
+    x = torch.randn(300, 1024, device="cuda") * 2.0 ** torch.randint(-12, 12, (300, 1), device="cuda")
+    hardware = cutenorm.quantise(x, scale=scale, swizzled=True)
+    downgrade()
+    assert_same_bits(cutenorm.quantise(x, scale=scale, swizzled=True), hardware)

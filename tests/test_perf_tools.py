@@ -1,15 +1,19 @@
 """The regression gate, the recorded results, and the profiling script."""
 
 import json
+import math
+import random
 import shutil
 import subprocess
+from functools import partial
 
 import pytest
 import torch
 
 from cutenorm.runtime.cubin import package_hash
-from perf import redraw, regression, results
-from perf.cases import ALL, HELD_OUT
+from perf import models, race, redraw, regression, results
+from perf.cases import ALL, HELD_OUT, QUANTISERS, Case
+from perf.contenders import OURS, forward_of
 from perf.models import models_table
 from perf.race import RACES
 from perf.report import case_of
@@ -68,6 +72,26 @@ def test_the_held_out_race_has_every_case_and_no_swept_width():
 @pytest.mark.parametrize("kind", ["blocks", "awkward"])
 def test_the_other_races_have_every_case(kind):
     assert [case_of(row) for row in results.load(results.FOLDER / f"{kind}-h200.json")["cases"]] == RACES[kind]
+
+
+@pytest.mark.parametrize("op", QUANTISERS)
+def test_the_race_of_dynamic_scales_counts_their_bytes_and_checks_them(device, op):
+    case = Case(op, 512, 2048)
+    tensors = case.inputs(device)
+    outputs, expected = forward_of(OURS, case)(tensors), race.expected_outputs(case, tensors)
+    assert sum(each.nbytes for each in (tensors["x"], *outputs)) == pytest.approx(case.bytes_moved, rel=1e-3)
+    race.check(OURS, case, outputs, expected)
+    with pytest.raises(ArithmeticError):
+        race.check(OURS, case, forward_of(OURS, case)(tensors | {"x": -tensors["x"]}), expected)
+
+
+def test_models_take_turns_until_two_percent_is_real(monkeypatch):
+    noise = random.Random(0)
+    monkeypatch.setattr(models, "wall_time", lambda step, count: step())
+    for spread, turns in ((0.001, range(20, 21)), (0.1, range(100, 1000)), (2.0, range(20, 1000))):
+        steps = {name: partial(noise.lognormvariate, math.log(time), spread) for name, time in (("a", 9e3), ("b", 1e4))}
+        samples = models.wall_times(steps)
+        assert len(samples["a"]) in turns and (max(models.errors_of(samples).values()) < 0.01) == (spread < 1)
 
 
 def test_the_first_releases_results_for_models_still_open():
