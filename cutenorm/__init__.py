@@ -13,7 +13,7 @@ from .quantising import add_layernorm_quant, add_rmsnorm_quant, layernorm_quant,
 from .rope import qk_norm_rope
 from .runtime.bundle import BundleError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BundleError",

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 import cutenorm
+from cutenorm.tables import table
 
 from . import results
 from .latency import wall_time
@@ -40,6 +41,7 @@ TITLES = {
     "peak_bytes": ("Peak MiB of a step", "{:.0f}", 2**20),
     "error": ("Standard error of a step's time", "{:.1%}", 1),
 }
+HEADLINE = ("Qwen3", "Gemma 3", "ViT-B", "DiT", "VAE decoder", "UNet")
 Step = Callable[[], object]
 Figures = dict[str, dict[str, float]]
 
@@ -136,6 +138,23 @@ def spread_of(times: Sequence[float]) -> float:
 def models_table(measured: Figures, kind: str = "us") -> str:
     title, form, unit = TITLES[kind]
     return times_table(title, measured, lambda figure: form.format(figure / unit))
+
+
+def gains_table(recorded: results.Results, names: Sequence[str] | None = None) -> str:
+    """Each way's figures over those of the way that it replaces."""
+    columns = {
+        "`patch` over eager: time": ("us", "patched", "eager"),
+        "peak memory ": ("peak_bytes", "patched", "eager"),
+        "Backend over Inductor: time": ("us", "backend", "Inductor"),
+        "peak memory": ("peak_bytes", "backend", "Inductor"),
+    } | ({} if names else {"time outside GEMMs": ("outside_us", "backend", "Inductor")})
+
+    def cell(name: str, kind: str, ours: str, theirs: str) -> str:
+        figures = recorded[kind][name]
+        return f"{figures[ours] / figures[theirs]:.2f}" if ours in figures else ""
+
+    lines = [[name, *(cell(name, *column) for column in columns.values())] for name in names or recorded["us"]]
+    return table(["Model", *map(str.strip, columns)], lines)
 
 
 def main() -> None:

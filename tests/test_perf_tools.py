@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from cutenorm.runtime.cubin import package_hash
-from perf import models, race, redraw, regression, results
+from perf import models, race, redraw, regression, results, show
 from perf.cases import ALL, HELD_OUT, QUANTISERS, Case
 from perf.contenders import OURS, forward_of
 from perf.models import models_table
@@ -96,6 +96,14 @@ def test_models_take_turns_until_two_percent_is_real(monkeypatch):
 
 def test_the_first_releases_results_for_models_still_open():
     assert "| 1.165 " in models_table(results.load(ROOT / "tests/data/models_0.1.json")["us"])
+
+
+def test_one_command_shows_every_recorded_case(monkeypatch, capsys):
+    for names in ([], [str(ROOT / "tests/data/models_0.1.json")]):
+        monkeypatch.setattr("sys.argv", ["show", *names])
+        show.main()
+    output = capsys.readouterr().out
+    assert "| 1.165 " in output and all(f"| {case} " in output for case in (*ALL, *RACES["blocks"]))
 
 
 @pytest.mark.parametrize("page", redraw.PAGES, ids=lambda page: page.name)

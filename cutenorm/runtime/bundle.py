@@ -1,4 +1,4 @@
-"""Bundles: zip files of cubins for hosts that have no compiler. docs/serving.md gives the format."""
+"""Bundles: zip files of cubins for hosts that have no compiler. docs/bundles.md gives the format."""
 
 import json
 import uuid

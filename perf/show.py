@@ -1,0 +1,45 @@
+"""Prints the recorded results, case by case: `python -m perf.show blocks-h200`. It needs no GPU."""
+
+import argparse
+from pathlib import Path
+
+from . import results
+from .busy_card import busy_table
+from .host import host_table
+from .latency import between_gemms_table, latency_table
+from .models import HEADLINE, TITLES, gains_table, models_table
+from .report import case_table, summary_table
+from .scaling import scaling_table
+
+TIME_TABLES = {"busy": busy_table, "host": host_table, "latency": latency_table}
+
+
+def tables_of(path: Path) -> dict[str, str]:
+    recorded, kind = results.load(path), path.stem.partition("-")[0]
+    if "cases" in recorded:
+        return {"cases": case_table(recorded["cases"]), "summary": summary_table(recorded["cases"])}
+    if "steps" in recorded:
+        return {"times": scaling_table(recorded["steps"])}
+    if kind in TIME_TABLES:
+        between = {"between GEMMs": between_gemms_table(recorded["us"])} if kind == "latency" else {}
+        return {"times": TIME_TABLES[kind](recorded["us"])} | between
+    tables = {key: models_table(recorded[key], key) for key in TITLES if key in recorded}
+    if "peak_bytes" in recorded:
+        tables |= {"summary": gains_table(recorded), "headline": gains_table(recorded, HEADLINE)}
+    return tables
+
+
+def main() -> None:
+    files = {path.stem: path for path in sorted(results.FOLDER.glob("*.json"))}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"result files, or some of {', '.join(files)} (default: all)")
+    for name in parser.parse_args().names or files:
+        if not (path := files.get(name, Path(name))).is_file():
+            parser.error(f"{name} is neither a file nor one of {', '.join(files)}")
+        recorded = results.load(path)
+        heading = f"{path.stem}: {recorded['card']}, {recorded['date']}, kernel source {recorded['source']}"
+        print(heading, *(table for key, table in tables_of(path).items() if key != "headline"), "", sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
