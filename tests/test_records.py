@@ -179,6 +179,10 @@ def test_a_recorded_run_repeats_at_other_sizes_with_no_compiler(tmp_path):
 STORED = ROOT / "tests/data/record_0.2.jsonl"
 
 
+def backwards(pairs):
+    return dict(pairs[::-1])
+
+
 def test_a_stored_record_still_opens():
     with recording(HOPPER) as recorder:
         serving("meta", 3, 100)
@@ -191,9 +195,9 @@ def test_a_stored_record_still_opens():
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: "\n" + text.replace("\n", " \n\n").strip(),
         lambda text: text + text,
-        lambda text: "\n".join(json.dumps(json.loads(line)) for line in text.splitlines()),
+        lambda text: "\n".join(json.dumps(json.loads(line, object_pairs_hook=backwards)) for line in text.splitlines()),
     ],
-    ids=["Windows", "blank lines", "concatenated", "spaces"],
+    ids=["Windows", "blank lines", "concatenated", "spaces and order"],
 )
 def test_a_record_as_it_may_be_saved(record, saved):
     record.write_bytes(saved(STORED.read_text()).encode())

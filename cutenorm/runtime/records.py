@@ -43,18 +43,18 @@ class RecordedCall(NamedTuple):
 
 
 def compact(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
+    return json.dumps(value, separators=(",", ":"), sort_keys=True)
 
 
 def checksum(formula: Any, tensors: Any) -> str:
-    """Of the values, so that a change of spacing or line ends does not count."""
+    """Of the values, so that spacing, line ends and the order of keys do not count."""
     return f"{zlib.crc32(compact([formula, tensors]).encode()):08x}"
 
 
 def line_of(call: RecordedCall) -> str:
     formula = call.formula and json.loads(call.formula)
-    fields = {"cutenorm_record": RECORD_VERSION, "crc32": checksum(formula, call.tensors)}
-    return compact(fields | {"tensors": call.tensors, "formula": formula})
+    fields = {"cutenorm_record": RECORD_VERSION, "formula": formula, "tensors": call.tensors}
+    return compact(fields | {"crc32": checksum(formula, call.tensors)})
 
 
 def parsed(line: str) -> RecordedCall:
@@ -104,8 +104,8 @@ def add_call(path: Path, call: RecordedCall) -> None:
     try:
         with path.open("a", encoding="utf-8") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            if call not in calls_in(path):
+            if parsed(line := line_of(call)) not in calls_in(path):
                 is_open_line = record_text(path)[-1:] not in ("", "\n")
-                file.write("\n" * is_open_line + line_of(call) + "\n")
+                file.write("\n" * is_open_line + line + "\n")
     except OSError as error:
         raise BundleError(f"cannot write {path}, which CUTENORM_RECORD names: {error.strerror}") from error
