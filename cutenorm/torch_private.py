@@ -135,7 +135,6 @@ remove_batch_axis = required("torch:_remove_batch_dim")
 
 DispatchMode = required("torch.utils._python_dispatch:TorchDispatchMode")
 tree_flatten = required("torch.utils._pytree:tree_flatten")
-tree_unflatten = required("torch.utils._pytree:tree_unflatten")
 tree_map_only = required("torch.utils._pytree:tree_map_only")
 DYNAMO_REGISTRY = "torch._dynamo.backends.registry"
 INDUCTOR = "torch._inductor"
