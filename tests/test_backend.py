@@ -102,10 +102,12 @@ FUNCTIONS = {
     "statistic used elsewhere": (statistic_used_elsewhere, [2]),
     "in place": (adds_in_place, [4]),
     "checkpointed": (lambda *tensors: checkpoint(residual, *tensors, use_reentrant=False), [3]),
+    "all but a class token": (lambda x, r, w, b: F.layer_norm(x + r, (64,), w, b)[:, 1:] @ w, [4]),
     # Inductor has these in one kernel, and we would need two.
     "a step that we lack, before": (lambda x, r, w, b: llama(x.sin(), r, w, b), []),
     "a step that we lack, after": (row_used_elsewhere, []),
     "a step that we lack, beside": (sum_used_first, []),
+    "a class token": (lambda x, r, w, b: F.layer_norm(x + r, (64,), w, b)[:, 0] @ w, []),
     "another power": (lambda x, r, w, b: x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 1e-6) * w, []),
     "no norm": (lambda x, r, w, b: (x - x.mean(-1, True)).pow(2), []),
     "view written between": (view_written_between, []),
@@ -237,6 +239,20 @@ def test_group_norms_between_convolutions(device, channels_last, monkeypatch):
     actual, (forward, _) = run_and_get_code(lambda: with_gradients(compiled(*given), leaves))
     assert_near(actual, with_gradients(model(*given), leaves), 1e-4)
     assert forward.count("cutenorm_calls.formula(") >= 3
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_only_training_stores_a_convolutions_biased_result(device, training, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, x = Residual().to(device), randn(2, 32, 12, 10, device=device, dtype=FP32)
+
+    def block(x):
+        x = model.first(x)
+        return x + model.second(F.silu(model.norms[0](x)))
+
+    with torch.set_grad_enabled(training):
+        assert_near([torch.compile(block, backend=fusing_backend(formulas := []))(x)], [block(x)], 1e-4)
+    assert [(len(each.operands), len(each.outputs)) for each in formulas] == [(4, 1 + training)]
 
 
 def test_under_autocast_the_norm_stores_what_the_gemm_reads(device):

@@ -133,6 +133,21 @@ def split_off_biases(graph: Graph) -> None:
             node.update_arg(2, None)
             for user in users:
                 user.replace_input_with(node, total)
+            repeat_for_group_norm(total)
+
+
+def repeat_for_group_norm(total: Node) -> None:
+    """With an add of its own, a GroupNorm need not store the sum beside its result, which is a third image in memory.
+
+    In training the one sum stays, since the backward kernel then adds up its gradients.
+    """
+    norm = min(total.users, default=total)
+    if name_of(norm) == "group_norm" and len(total.users) > 1 and not value_of(total).requires_grad:
+        node = total.next
+        while node is not norm and not is_barrier(node):
+            node = node.next
+        if node is norm:
+            norm.replace_input_with(total, insert_before(norm, operator.add, *total.args))
 
 
 def prepare(graph: Graph) -> None:

@@ -58,6 +58,11 @@ class Region:
         return Region(tuple(sorted({*self.nodes, *other.nodes})))
 
 
+def is_read_in_part(node: Node) -> bool:
+    """As a ViT's last norm is, at its class token."""
+    return all(map(is_view, node.users)) and 2 * sum(map(elements_of, node.users)) < elements_of(node)
+
+
 def trimmed(nodes: Iterable[Node]) -> Region:
     """Without the views at its edges, which cost nothing where they are."""
     kept: dict[Node, None] = {}
@@ -75,7 +80,7 @@ class Neighbourhood:
 
     def __init__(self, seed: Node, refused: Container[Node], outer: Mapping[Node, Node]) -> None:
         """`outer` gives what each placeholder of a checkpoint's graph stands for."""
-        self.seed, self.refused, self.outer = seed, refused, outer
+        self.refused, self.outer = refused, outer
         self.size = elements_of(seed.all_input_nodes[0])
         self.after, self.later = [seed], set[Node]()
         start, stop = seed.prev, None
@@ -136,6 +141,8 @@ class Neighbourhood:
             readers = [each for each in readers_of(node) if each not in members]
             at_once = [is_fusible(each) and each not in self.later for each in readers]
             total += bytes_of(node) * (any(at_once) + all(at_once))
+            if is_read_in_part(node):
+                total += bytes_of(node)  # we would store all of it, and need its gradient, mostly zeros, in memory
         if region.names & GROUPED:  # it reads a second stream twice, and keeps it alive where Inductor adds in place
             total += 2 * sum(sorted(map(bytes_of, sources))[:-1])
         return total
