@@ -19,6 +19,7 @@ from .ops.checks import (
     broadcasts,
     check_choice,
     check_number,
+    check_required,
     check_tensors,
     concrete,
     float_dtypes,
@@ -126,8 +127,7 @@ def qk_norm_rope(
     q and k are (..., heads, D). The tables' leading axes broadcast against those before the heads, or `positions` picks
     their rows.
     """
-    for name, tensor in (("q", q), ("k", k), ("cos", cos), ("sin", sin)):
-        check_tensors([name], [tensor])
+    check_required(q=q, k=k, cos=cos, sin=sin)
     check_tensors(("q", "q_weight", "k_weight", "positions"), (q, q_weight, k_weight, positions))
     rotation = checked_rotation(q, k, cos, sin, rotary_offset, rotary_dim)
     options = RopeOptions(eps, weight_offset, *rotation, bool(interleaved), bool(center), round_to)

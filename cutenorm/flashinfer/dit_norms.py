@@ -14,7 +14,7 @@ from ..formula import steps
 from ..formula.definition import Output
 from ..formula.graph import Node, literal
 from ..formula.scales import FORMATS, Scheme, codes_and_scales, scales_shape
-from ..ops.checks import ShapeError, check_tensors
+from ..ops.checks import ShapeError, check_required
 from ..quantising import single
 from .fp4_norms import check_blocks
 from .recipes import Inputs, Order, destination, recipe, run
@@ -56,8 +56,7 @@ def modulated(given: Inputs, scaling: str | None, keeps_scales: bool) -> list[Ou
 
 
 def dit_norm(required: dict[str, Tensor], optional: dict[str, Tensor | None], common: Common) -> tuple[Tensor, Tensor]:
-    for name, tensor in required.items():
-        check_tensors([name], [tensor])
+    check_required(**required)
     input, given = required["input"], {**required, **optional}
     if input.dim() != 3:
         raise ShapeError(f"input must be (batch, tokens, width), but its shape is {tuple(input.shape)}")

@@ -11,7 +11,7 @@ from ..formula import steps
 from ..formula.definition import Output
 from ..formula.graph import literal
 from ..formula.scales import FORMATS, Scheme, codes_and_scales, scales_shape
-from ..ops.checks import ShapeError, check_choice, check_tensors, float_dtypes, whole_number
+from ..ops.checks import ShapeError, check_choice, check_required, check_tensors, float_dtypes, whole_number
 from ..quantising import single
 from .recipes import Inputs, Order, destination, recipe, run
 
@@ -112,7 +112,7 @@ def add_rmsnorm_fp4quant(
     block_scale_unswizzled: Tensor | None = None, enable_pdl: bool | None = None, y_out: Tensor | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """residual += input, and then `rmsnorm_fp4quant` of that. With both layouts, the swizzled scales come first."""
-    check_tensors(["residual"], [residual])
+    check_required(residual=residual)
     layouts = (0, None) if output_both_sf_layouts else (0 if is_sf_swizzled_layout else None,)
     operands, given = (input, residual, weight, global_scale), (y_fp4, block_scale, block_scale_unswizzled)
     return quantised_to_fp4(operands, eps, enable_pdl, block_size, scale_format, layouts, given, y_out)

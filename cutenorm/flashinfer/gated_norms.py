@@ -7,7 +7,7 @@ from ..formula import steps
 from ..formula.definition import Output
 from ..formula.graph import Node
 from ..ops.calls import call
-from ..ops.checks import FLOATS, check_tensors
+from ..ops.checks import FLOATS, check_required, check_tensors
 from ..ops.evaluation import evaluation
 from ..options import Options, describe_norm, renamed, with_destinations
 from ..runtime.device import card
@@ -44,7 +44,7 @@ def rmsnorm_sigmoid_gate(
     input: Tensor, gate: Tensor, eps: float = 1e-5, *, enable_pdl: bool = True, backend: str = "auto"
 ) -> None:
     """input = input / rms(input) * sigmoid(gate)."""
-    check_tensors(["gate"], [gate])
+    check_required(gate=gate)
     options = Options(False, eps, gate_activation="sigmoid", dependent_launch=enable_pdl, names=IN_PLACE_NAMES)
     call(describe_norm, options, with_destinations((input, None, None, None, gate), input))
 
@@ -66,8 +66,7 @@ def gated_residual_next_rmsnorm(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """(h, rmsnorm(h) * (next_weight + next_gain_center)), where h is `gated_residual_rmsnorm` with `post_weight`."""
     if residual_out is not None or ffn_input is not None:
-        for name, tensor in (("branch", branch), ("residual", residual)):
-            check_tensors([name], [tensor])
+        check_required(branch=branch, residual=residual)
         residual_out = destination("residual_out", residual_out, branch.shape, residual.dtype, branch)
         ffn_input = destination("ffn_input", ffn_input, branch.shape, branch.dtype, branch)
     column, constant = (alpha, 0.0) if isinstance(alpha, Tensor) else (None, alpha)

@@ -11,7 +11,7 @@ from ..dtypes import dtype_name
 from ..formula import steps
 from ..formula.definition import Output
 from ..formula.pairing import Pairing
-from ..ops.checks import ShapeError, check_number, check_tensors, whole_number
+from ..ops.checks import ShapeError, check_number, check_required, whole_number
 from ..ops.direct_path import is_plain_call
 from .recipes import Inputs, Order, destination, recipe, run
 
@@ -90,8 +90,7 @@ def fused_qk_rmsnorm_rope(
     q_out: Tensor | None = None, k_out: Tensor | None = None, v_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """(rope(rmsnorm(q) * q_weight), the same for k, v), each (..., heads, head_dim). FP8 scales multiply."""
-    for name, tensor in (("qkv", qkv), ("q_weight", q_weight), ("k_weight", k_weight)):
-        check_tensors([name], [tensor])
+    check_required(qkv=qkv, q_weight=q_weight, k_weight=k_weight)
     for name, value in (("base", base), ("factor", factor)):
         check_number(name, value, torch.finfo(torch.float32).tiny)
     for name, value in (("low", low), ("high", high), ("attention_factor", attention_factor)):

@@ -1,5 +1,6 @@
 """From a row to its codes and their scales. docs/quantisation.md gives the formats."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -60,16 +61,9 @@ def padded_to(count: int, multiple: int) -> int:
     return (count + multiple - 1) // multiple * multiple
 
 
-def matrix_rows(leading: Sequence[int], batch_axes: int) -> int:
-    rows = 1
-    for size in leading[batch_axes:]:
-        rows = rows * size
-    return rows
-
-
 def scales_shape(shape: Sequence[int], block: int, swizzled: int | None) -> tuple[int, ...]:
     """For the blocks of a tensor of that shape."""
     leading, blocks = tuple(shape[:-1]), shape[-1] // block
     if swizzled is None:
         return *leading, blocks
-    return *leading[:swizzled], padded_to(matrix_rows(leading, swizzled), TILE_ROWS) * padded_to(blocks, TILE_BLOCKS)
+    return *leading[:swizzled], padded_to(math.prod(leading[swizzled:]), TILE_ROWS) * padded_to(blocks, TILE_BLOCKS)

@@ -66,6 +66,11 @@ def check_tensors(names: Sequence[str], values: Sequence[object]) -> None:
             raise TypeError(f"{names[index]} must be a dense tensor with its own memory, not a sparse or nested one")
 
 
+def check_required(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        check_tensors([name], [tensor])
+
+
 def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
     return len(first) == len(second) and all(a == b for a, b in zip(first, second, strict=True))
 

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ..dtypes import ITEMSIZE
-from ..formula.scales import TILE_ROWS, matrix_rows, padded_to
+from ..formula.scales import TILE_ROWS, padded_to
 from ..spec import LONGEST_TABLE_RUN, SHARING_ROWS, VECTOR_BYTES, Access, Operand, Role
 from .symbolic import unguarded
 
@@ -64,7 +64,7 @@ class View:
     @staticmethod
     def swizzled(operand: Operand, leading: Sequence[int], batch_axes: int) -> "View":
         """Its strides count rows. The kernel makes an address from a row's number."""
-        count, strides, covered = matrix_rows(leading, batch_axes), [0] * len(leading), 1
+        count, strides, covered = math.prod(leading[batch_axes:]), [0] * len(leading), 1
         pitch = padded_to(count, TILE_ROWS)
         for axis in reversed(range(len(leading))):
             covered = pitch if axis == batch_axes - 1 else covered

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..dtypes import dtype_name
 from ..spec import VECTOR_BYTES
+from .axes import Strided
 from .bundle import BundleError
 
 RECORD_VERSION = 1
@@ -32,7 +33,7 @@ class Outline(NamedTuple):
         return Outline(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), offset)
 
     def on_meta(self) -> Tensor:
-        span = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)) + 1
+        span = Strided(self.shape, self.strides, itemsize=1).span
         memory = torch.empty(self.offset + span, dtype=getattr(torch, self.dtype), device="meta")
         return memory.as_strided(self.shape, self.strides, self.offset)
 
