@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pkgutil import resolve_name
 from threading import get_ident
 from types import SimpleNamespace
@@ -85,6 +85,15 @@ if not hasattr(forward_ad, "_current_level"):
 
 def may_have_tangents() -> bool:
     return forward_ad._current_level >= 0
+
+
+dual_level = partial(getattr, forward_ad, "_current_level")  # negative where there are none; it costs no Python frame
+
+
+def call_backward_directly(function: Any) -> None:
+    """An autograd Function's node looks its `backward` up at every call, through two Python frames."""
+    if hasattr(function, "_backward_cls"):
+        function._backward_cls.apply = function.backward
 
 
 def next_dispatch_key(keys: Any) -> str | None:

@@ -25,6 +25,8 @@ class ViewStep(NamedTuple):
 # Marks a vector that lies along the channels, as GroupNorm's weight does. It is dropped before the launch.
 ALONG_CHANNELS = ViewStep("detach", "default", ())
 NEW_FIRST_AXIS = ViewStep("unsqueeze", "default", (0,))
+# The commonest views. These functions take the same arguments as the ops, in half the time.
+FUNCTIONS = {name: getattr(torch, name) for name in ("permute", "movedim", "transpose", "unsqueeze")}
 
 
 class Source(NamedTuple):
@@ -36,7 +38,8 @@ class Source(NamedTuple):
 
 def take_views(tensor: Any, views: Sequence[tuple[Any, ...]]) -> Tensor:
     for op, overload, arguments, part in views:
-        tensor = getattr(getattr(torch.ops.aten, op), overload)(tensor, *arguments)
+        view = FUNCTIONS.get(op) or getattr(getattr(torch.ops.aten, op), overload)
+        tensor = view(tensor, *arguments)
         tensor = tensor if part is None else tensor[part]
     return tensor
 

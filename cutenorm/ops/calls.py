@@ -17,11 +17,12 @@ from ..runtime.record_keeping import record_path
 from ..runtime.unrolled import present_picker
 from ..torch_private import (
     any_rows_matcher,
+    call_backward_directly,
     call_below_autograd,
     constant_under_dynamo,
+    dual_level,
     function_mode,
     matcher,
-    may_have_tangents,
     transforms_active,
 )
 from .direct_path import is_plain_call, needs_autograd, only_device_remains
@@ -86,7 +87,7 @@ def call(describe: Describe, options: Hashable, given: Sequence[Any]) -> Sequenc
     new sizes; the second time, that makes a shortcut. So `describe` must give the same for all calls that a plan holds
     for: it may depend on dtypes, ranks, the width, the order of strides, and on which sizes are 1.
     """
-    if is_dynamo_compiling() or function_mode() or may_have_tangents():
+    if is_dynamo_compiling() or function_mode() or dual_level() >= 0:
         return through_dispatcher(describe(options, given), [each for each in given if each is not None])
     try:
         exact_key = describe, options, is_grad_enabled(), len(given), given[0].shape
@@ -175,6 +176,7 @@ class DirectNorm(Function):
 
 # Function.apply first looks for torch.func's wrappers, which a plain call does not have.
 apply_direct = super(Function, DirectNorm).apply  # type: ignore[misc]
+call_backward_directly(DirectNorm)
 
 
 class DispatchedNorm(Function):

@@ -76,6 +76,8 @@ def unrolled_run(
 @cache
 def present_picker(present: tuple[bool, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """From a call's arguments to those that `present` marks; or to nothing, if one of the others is not None."""
+    if all(present):
+        return tuple
     picked = "".join(f"given[{index}], " for index, flag in enumerate(present) if flag)
     absent = "".join(f"given[{index}] is None and " for index, flag in enumerate(present) if not flag)
     return eval(f"lambda given: ({picked}) if {absent}True else ()")
