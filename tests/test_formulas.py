@@ -59,6 +59,7 @@ ELSEWHERE = {
     "block_peak",
     "quantise",
     *("block_peak_16", "block_peak_32", "block_peak_64", "power_of_two_scale", "e4m3_scale", "quantise_exactly"),
+    "quantise_by_power_of_two",
     "dropout",
     *("rotate", "if_rotated", "angles", "look_up"),
 }

@@ -43,7 +43,7 @@ def codes_and_scales(name: str, y: Node, scheme: Scheme, given: Node, bound: Nod
     peak = steps.BLOCK_PEAKS[block](y) if block else steps.peak(y)
     if usual.scales == E8M0:
         scale = steps.power_of_two_scale(peak, largest)
-        codes = steps.quantise_exactly(y, scale)
+        codes = steps.quantise_by_power_of_two(y, scale)
     elif usual.scales == E4M3:
         scale = steps.e4m3_scale(peak * given * (1 / largest))
         codes = steps.quantise_exactly(y, scale * (literal(1) / given))

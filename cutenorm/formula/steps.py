@@ -261,6 +261,10 @@ quantise = Step(
     "quantise", 2, dsl=lambda dsl, a, scale: a * dsl.reciprocal(scale), torch=lambda a, scale: a / scale,
     derivative=constant, singular=True,
 )
+quantise_by_power_of_two = Step(
+    "quantise_by_power_of_two", 2, dsl=lambda dsl, a, scale: a * dsl.inverse_power_of_two(scale),
+    torch=lambda a, scale: a / scale, derivative=constant, singular=True,
+)
 # For scales of a few bits, whose quotients are often ties. A scale of zero gives zeros.
 quantise_exactly = Step(
     "quantise_exactly", 2, dsl=lambda dsl, a, scale: dsl.exact_quotient(a, scale),

@@ -51,6 +51,8 @@ def fma(*inputs: Value) -> Value:
 rounded_fma = instruction("fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};")
 # Within two steps of fp32, which never moves the quotient of two 16-bit numbers across a tie.
 quotient = instruction("div.full.f32 {$w0}, {$r0}, {$r1};")
+# Packed above a zero, the result is already an fp32 number.
+in_bfloat16 = instruction("{ .reg .f32 z; mov.f32 z, 0f00000000; cvt.rn.bf16x2.f32 {$w0}, {$r0}, z; }")
 reciprocal = elementwise(lambda a: cute.math.rcp(a, approx=True))
 rsqrt = elementwise(lambda a: cute.math.rsqrt(a, approx=True))
 sqrt = instruction("sqrt.approx.f32 {$w0}, {$r0};")
@@ -79,6 +81,8 @@ def sigmoid(a: Float32) -> Float32:
 def rounded(a: Value, dtype: str) -> Value:
     if dtype not in HALVES:
         return a
+    if dtype == "bfloat16":
+        return in_bfloat16(a)
     return (
         unpack(pack(a, dtype), dtype)
         if isinstance(a, cute.TensorSSA)
@@ -164,8 +168,14 @@ def e4m3_scale(a: Float32) -> Float32:
     return rounded_fma(anchor, 2.0**20, -rounded_fma(anchor, 2.0**20, -size))
 
 
+@elementwise
+def inverse_power_of_two(scale: Float32) -> Float32:
+    """Negates the exponent, of the subnormal 2^-127 too. The last step only passes a NaN on."""
+    return cute.math.fma(scale, Float32(0), (0x7F000000 - (scale.bitcast(Int32) & 0x7F800000)).bitcast(Float32))
+
+
 def exact_quotient(a: Value, scale: Value) -> Value:
     """The nearest reciprocal of a four-bit number is never too small, so a truncated product lands on every tie."""
-    estimate = reciprocal(scale)
+    estimate = elementwise(cute.arch.rcp_approx)(scale)  # no code for subnormals: that takes a global scale of 2^117
     nearest = rounded_fma(rounded_fma(-scale, estimate, 1.0), estimate, estimate)
     return truncated_product(a, unless_zero(scale, nearest))

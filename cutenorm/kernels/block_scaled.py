@@ -10,7 +10,7 @@ from .convert import element_bits
 from .coordinates import Columns, Row
 from .low_level import loop, when
 from .strided import Context, StridedCopy
-from .values import Index, Predicate, Words, both
+from .values import Index, Words, both
 
 TILE_BYTES = TILE_ROWS * TILE_BLOCKS
 
@@ -19,7 +19,8 @@ class PackedCopy(StridedCopy):
     """Two codes in a byte, so a vector's fit in one word."""
 
     def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
-        address, size = self.address(row, columns.start(k) >> 1), self.tiling.vector_size // 2
+        size = self.tiling.vector_size // 2
+        address = self.address(row, columns.start(0) >> 1) + k * self.tiling.lanes * size * self.step
         with when(both(row.valid, columns.holds(k))):
             if self.operand.access is Access.VECTOR:
                 store_element(address, size, words[0])
@@ -29,19 +30,17 @@ class PackedCopy(StridedCopy):
 
 
 class ScaleCopy(StridedCopy):
-    """A block is the same vector of neighbouring lanes, and the first of them stores its scale."""
+    """A block is the same vector of neighbouring lanes. All of them store its scale, which saves a branch."""
 
     def __init__(self, operand: Operand, context: Context, block: int) -> None:
         super().__init__(operand, context)
         self.block = block
-
-    def stores(self, row: Row, columns: Columns, k: int) -> Predicate:
-        leads = (columns.lane & (self.block // self.tiling.vector_size - 1)) == 0
-        return both(both(row.valid, columns.holds(k)), leads)
+        self.spacing = self.tiling.lanes * self.tiling.vector_size // block  # in blocks, of a thread's vectors
 
     def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
-        with when(self.stores(row, columns, k)):
-            store_element(self.address(row, columns.start(k) // self.block), self.itemsize, words[0])
+        address = self.address(row, Uint32(columns.start(0)) // self.block) + k * self.spacing * self.step
+        with when(both(row.valid, columns.holds(k))):
+            store_element(address, self.itemsize, words[0])
 
 
 class SwizzledCopy(ScaleCopy):
@@ -61,8 +60,10 @@ class SwizzledCopy(ScaleCopy):
         band, within = Uint32(number >> 7), Int32(number) & (TILE_ROWS - 1)
         first_tile = self.start + Int64(band) * (self.tiles * TILE_BYTES)
         own = first_tile + Int64((within & 31) * 16 + (within >> 5) * 4)
-        with when(self.stores(row, columns, k)):
-            store_element(own + self.offset(Uint32(columns.start(k)) // self.block), 1, words[0])
+        tiles, blocks = divmod(k * self.spacing, TILE_BLOCKS)
+        address = own + self.offset(Uint32(columns.start(0)) // self.block + blocks) + tiles * TILE_BYTES
+        with when(both(row.valid, columns.holds(k))):
+            store_element(address, 1, words[0])
         if k == self.tiling.vectors - 1:
             with when(both(row.valid, columns.block == self.context.thread.rank)):  # in the first column tile
                 self.clear_last_blocks(own)
