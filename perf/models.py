@@ -6,6 +6,7 @@ It needs transformers, timm and diffusers.
 import argparse
 import copy
 import itertools
+import operator
 import re
 import statistics
 from collections.abc import Callable, Sequence
@@ -32,14 +33,16 @@ WAYS = {
     "backend": (False, "cutenorm"),
     "patched, Inductor": (True, "inductor"),
 }
-FEWEST_TURNS, TURN_US, MOST_US = 20, 30e3, 40e6
-LARGEST_ERROR = 0.007  # of each median, so that a difference of 2% is twice its own standard error
+RIVALS = {"patched": "eager", "backend": "Inductor", "patched, Inductor": "Inductor"}
+FEWEST_TURNS, TURN_US, MOST_US = 20, 15e3, 25e6
+LARGEST_ERROR = 0.008  # of each ratio, so that a difference of 2% is more than twice that
 PRODUCTS = re.compile(r"gemm|nvjet|cutlass(?!.*cutenorm)|xmma|cudnn|conv(?!ert)|flash|fmha|sdpa|wgrad|dgrad", re.I)
 TITLES = {
     "us": ("Milliseconds a step", "{:.3f}", 1e3),
     "outside_us": ("Device milliseconds outside GEMMs, convolutions and attention", "{:.3f}", 1e3),
     "peak_bytes": ("Peak MiB of a step", "{:.0f}", 2**20),
-    "error": ("Standard error of a step's time", "{:.1%}", 1),
+    "ratio": ("Time over the rival's in the same turn", "{:.3f}", 1),
+    "error": ("Standard error of that ratio", "{:.3f}", 1),
 }
 HEADLINE = ("Qwen3", "Gemma 3", "ViT-B", "DiT", "VAE decoder", "UNet")
 Step = Callable[[], object]
@@ -66,23 +69,27 @@ def step_of(workload: Workload, model: Any, inputs: dict[str, Any], patched: boo
 
 
 def wall_times(steps: dict[str, Step]) -> dict[str, list[float]]:
-    """The ways take turns, until every median is certain enough or the time is up."""
+    """The ways take turns, until every ratio is certain enough or the time is up."""
     counts = {name: max(1, round(TURN_US / wall_time(step, 1))) for name, step in steps.items()}
     samples, spent = {name: list[float]() for name in steps}, 0.0
     for turn in itertools.count(1):
-        for name, step in steps.items():
-            samples[name].append(wall_time(step, counts[name]))
+        for name in list(steps)[:: 1 if turn % 2 else -1]:  # so that none always follows the same one
+            samples[name].append(wall_time(steps[name], counts[name]))
             spent += samples[name][-1] * counts[name]
         if turn >= FEWEST_TURNS and (spent > MOST_US or max(errors_of(samples).values()) < LARGEST_ERROR):
             break
     return samples
 
 
+def ratios_of(samples: dict[str, list[float]]) -> dict[str, list[float]]:
+    """Turn by turn, since a host's speed drifts."""
+    ours = RIVALS.keys() & samples
+    return {way: list(map(operator.truediv, samples[way], samples[RIVALS[way]])) for way in samples if way in ours}
+
+
 def errors_of(samples: dict[str, list[float]]) -> dict[str, float]:
-    """The standard error of each median, over that median, from the quartiles of a normal distribution."""
-    return {
-        name: 0.93 * spread_of(times) / len(times) ** 0.5 / statistics.median(times) for name, times in samples.items()
-    }
+    """The standard error of each median ratio, from the quartiles of a normal distribution."""
+    return {way: 0.93 * spread_of(ratios) / len(ratios) ** 0.5 for way, ratios in ratios_of(samples).items()}
 
 
 def kernel_times(step: Step) -> dict[str, float]:
@@ -122,6 +129,7 @@ def prepare(name: str, verbose: bool) -> Measurement:
         return {
             "us": {way: round(statistics.median(times), 1) for way, times in samples.items()},
             "quartiles_us": {way: round(spread_of(times), 1) for way, times in samples.items()},
+            "ratio": {way: round(statistics.median(each), 4) for way, each in ratios_of(samples).items()},
             "error": {way: round(error, 4) for way, error in errors_of(samples).items()},
             "outside_us": {way: round(sum(times.values()), 1) for way, times in kernels.items()},
             "peak_bytes": {way: peak_bytes(step) for way, step in steps.items()},
@@ -150,8 +158,10 @@ def gains_table(recorded: results.Results, names: Sequence[str] | None = None) -
     } | ({} if names else {"time outside GEMMs": ("outside_us", "backend", "Inductor")})
 
     def cell(name: str, kind: str, ours: str, theirs: str) -> str:
-        figures = recorded[kind][name]
-        return f"{figures[ours] / figures[theirs]:.2f}" if ours in figures else ""
+        if ours not in (figures := recorded[kind][name]):
+            return ""
+        is_paired = kind == "us" and "ratio" in recorded
+        return f"{recorded['ratio'][name][ours] if is_paired else figures[ours] / figures[theirs]:.2f}"
 
     lines = [[name, *(cell(name, *column) for column in columns.values())] for name in names or recorded["us"]]
     return table(["Model", *map(str.strip, columns)], lines)
