@@ -233,3 +233,11 @@ def test_it_ends_while_another_stream_holds_half_of_the_sms(shape):
     with torch.cuda.stream(capture_stream()):
         calls = [call_of(Block(op, shape), "cuda") for op in ("group_norm_last", "group_norm_last_bwd")]
         assert max(time_beside(calls, held)) < 1e6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", FORMATS)
+def test_images_that_grow_from_call_to_call(layout):
+    """They share a kernel, and each needs more shared memory than the one before."""
+    for side in (16, 18, 31, 50, 16):
+        check(tensors_for((2, 32, side, 8), "cuda", layout), 4)

@@ -51,6 +51,14 @@ def test_plans_that_are_reused_for_other_sizes_and_strides_stay_right(seed):
         assert all(size == 1 or a == b for size, a, b in zip(y.shape, y.stride(), wanted.stride(), strict=True))
 
 
+def test_a_guard_cannot_be_added_to_a_compiled_script():
+    script = Script()
+    rows = script.variable(10)
+    script.compile((rows,), (rows + 1,))
+    with pytest.raises(AssertionError, match="too late"):
+        int(rows)
+
+
 @pytest.mark.gpu
 def test_a_hundred_thousand_row_counts_need_few_plans_and_no_more_memory():
     x, weight = inputs(100_000, 8, "cuda").values()

@@ -83,11 +83,11 @@ class Plan:
             )
             for launch in schedule.launches
         ]
+        launches = [(launcher_for(each, schedule.dependent_launch, device), each.tensors) for each in schedule.launches]
         self.resize = script.compile(arguments, (tuple(recipes), tuple(settings), ()))
 
         self.operation, self.checks_overlap = operation, operation.checks_overlap and not made
         outputs = range(len(operation.input_names), len(operation.input_names) + len(examples))
-        launches = [(launcher_for(each, schedule.dependent_launch, device), each.tensors) for each in schedule.launches]
         self.run = unrolled_run(device, [tensor.misalignment for tensor in given], len(recipes), outputs, launches)
 
     def sizes_for(self, tensors: Sequence[Tensor]) -> Any:

@@ -18,7 +18,7 @@ class Script:
         self.expressions: dict[str, Symbol] = {}  # by their source, in order
         self.guards: dict[str, tuple[Symbol, bool]] = {}
         self.constants: dict[str, object] = {}
-        self.variables = 0
+        self.variables, self.is_compiled = 0, False
 
     def variable(self, value: Any, inputs: tuple["Symbol", ...] = ()) -> Any:
         """A symbol, which stands wherever its value could."""
@@ -43,6 +43,7 @@ class Script:
 
     def compile(self, arguments: tuple[Any, ...], result: tuple[Any, ...]) -> Callable[[Any], Any]:
         """A function from nested tuples like `arguments` to nested tuples like `result`."""
+        self.is_compiled = True
         needed, pending = set(), [*symbols_in(result), *(symbol for symbol, _ in self.guards.values())]
         while pending:
             if (symbol := pending.pop()).name not in needed:
@@ -104,6 +105,7 @@ class Symbol:
         return self.script.record("-{}", -self.value, self)
 
     def __bool__(self) -> bool:
+        assert not self.script.is_compiled, "this guard comes too late to be checked"
         self.script.guards[self.name] = self, bool(self.value)
         return bool(self.value)
 
