@@ -14,13 +14,14 @@ import cutenorm
 from cutenorm import flashinfer
 from cutenorm.__main__ import parser
 from cutenorm.commands.bundle_contents import variants_for
-from cutenorm.runtime import detour
+from cutenorm.runtime import detour, execution
 from cutenorm.runtime.bundle import Bundle, write_bundle
 from cutenorm.runtime.cubin import Cubin
+from cutenorm.runtime.device import Card
 from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
 
-from .helpers import BF16, FP32, LAYOUTS, laid_out, python, randn
+from .helpers import BF16, FP32, LAYOUTS, check, inputs, laid_out, python, randn
 
 HOPPER = Target.named("sm_90")
 NO_COMPILER = "import sys; sys.modules.update(cutlass=None, tabulate=None); import torch, cutenorm\n"
@@ -116,6 +117,25 @@ with pytest.raises(cutenorm.BundleError, match="width 64.*--record"):
 print("served")
 """
     assert "served" in python(NO_COMPILER + code, CUTENORM_BUNDLE=bundle, CUTENORM_CACHE_DIR=tmp_path)
+
+
+@pytest.fixture
+def general_kernels(monkeypatch):
+    """Every call takes the kernel that a bundle has for layouts which it has not seen."""
+    monkeypatch.setattr(Card, "pick", lambda card, candidates, pick=Card.pick: pick(card, candidates[-1:]))
+    execution.state.clear()
+    yield
+    execution.state.clear()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.parametrize("width", [256, 1001])
+def test_the_general_kernels_train(general_kernels, width, per_sample):
+    for rows in (5, 9000):
+        tensors = inputs((3, rows), width, "cuda", names=("x", "residual", "weight", "bias", "dy", "dsum"))
+        scale = {"weight": randn(3, 1, width, device="cuda")} if per_sample else {}
+        check(True, tensors | scale | {"x": laid_out(tensors["x"], "swapped")})
 
 
 @pytest.mark.parametrize("batch", [1, 4])

@@ -91,6 +91,13 @@ def test_a_record_gives_the_fastest_kernels_for_every_row_count_and_architecture
         assert len(variants) < 80
 
 
+@pytest.mark.parametrize("name", RUNS)
+def test_the_general_kernels_compile(name):
+    with recording(HOPPER) as recorder:
+        RUNS[name]("meta", 2, 5)
+    assert recorder.general and all(sources.compiled(variant).image for variant in recorder.general)
+
+
 @pytest.mark.parametrize("name", ["sandwich", "RoPE", "serving", "adaLN"])
 def test_a_record_of_one_row_serves_many(record, name):
     RUNS[name]("cpu", 1, 1)

@@ -5,7 +5,7 @@ its tiles. The next tiles are on their way through a cp.async ring while one is 
 """
 
 import cutlass
-from cutlass import Constexpr, Int32, Numeric, const_expr, cute, range_constexpr
+from cutlass import Constexpr, Int32, Int64, Numeric, const_expr, cute, range_constexpr
 
 from ..formula.analysis import depth
 from ..formula.definition import Output
@@ -52,7 +52,11 @@ def loop_over_tiles(block: ThreadBlock) -> None:
     sums = PartialSums(block, split)
 
     stage = Int32(0)
-    for tile in cutlass.range(split, tiles, splits, unroll=1):
+    first, end, step = split, tiles, splits
+    if const_expr(block.spec.long_indices):  # the DSL takes a run-time step only in 32 bits
+        first, end, step = 0, Int32((tiles - split + splits - 1) // splits), 1
+    for turn in cutlass.range(first, end, step, unroll=1):
+        tile = split + Int64(turn) * splits if const_expr(block.spec.long_indices) else turn
         if const_expr(tiling.stages > 0):
             later = tile + ahead * splits
             timetable.wait_for(select(later < tiles, later, 0))
