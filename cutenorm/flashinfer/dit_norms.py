@@ -89,7 +89,7 @@ def dit_norm(required: dict[str, Tensor], optional: dict[str, Tensor | None], co
             destination("norm_out", common.norm_out, shape, dtype, input),
         ]
     operands = [given.get(name.removesuffix("?")) for name in OPERANDS]
-    total, y, *_ = run(Order(modulated, (scaling, bool(scales)), (common.epsilon,)), *operands, *written, *scales)
+    total, y, *_ = run(Order(modulated, (scaling, len(scales) > 0), (common.epsilon,)), *operands, *written, *scales)
     return total, common.norm_out if common.norm_out is not None else y.view(torch.int32) if scaling else y
 
 
