@@ -39,6 +39,10 @@ def hoisted(value: Node) -> Node:
         term, factor = times(first, second), times(first_factor, second_factor)
         if term and factor:
             return term * factor if value.step == "multiply" else fma(term, factor, inputs[2])
+    if value.step == "negate":
+        term, factor = factored(inputs[0])
+        if factor:
+            return term * -factor
     if value.step in ("add", "subtract") and not varies(inputs[1]):
         term, factor = factored(inputs[0])
         if factor:

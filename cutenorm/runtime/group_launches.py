@@ -14,6 +14,7 @@ from ..spec import VECTOR_BYTES, Access, Operand, Role
 from ..tiling import Variant, ceil_div
 from ..tuning import group_split
 from ..tuning.group_split import Sample
+from ..tuning.occupancy import limiting_shared_memory
 from .axes import MergedAxes, Strided, View
 from .device import Device
 from .launches import MOST_SHORT_ROWS, Launch, Schedule, Sum
@@ -73,6 +74,7 @@ def group_schedule(
         parameters=sum(each.role is Role.PARAMETER for each in operands),
         is_gradient=formula.is_gradient,
         rounds=any(each.step == "round" and each.is_wide for each in formula.nodes),
+        steps=sum(each.is_wide for each in formula.nodes if each.inputs),
     )
 
     def spec_for(tiling: SlabTiling, passes: Sequence[int]) -> GroupSpec:
@@ -127,6 +129,9 @@ def spread(
     own = {"splits": splits, "turns": ceil_div(sample.pixels, splits * run), "span": sample.pixels}
     own |= {"split_pixels": run, "turn_pixels": splits * run, "written_length": length, "read_length": runs or length}
     launches, workspaces, earlier = [], list[int](), list[int]()
+    # A pass that starts early would crowd onto the idle SMs: 128 blocks took 251 us so, and 171 with one on each.
+    is_sparse = sample.is_gradient and samples * spec.slabs * splits < device.multiprocessors
+    least = limiting_shared_memory(1, device.target) if is_sparse and device.target.throttled else 0
 
     def workspace(size: int) -> int:
         workspaces.append(size)
@@ -135,7 +140,7 @@ def spread(
     for each in specs:
         reductions, grid = each.reductions_of(each.passes[0]), (samples * spec.slabs * splits, 1)
         written = [workspace(lists * length * state_pitch(reductions))] if reductions else []
-        shared_memory = each.shared_bytes + (tiling.ahead + 1) * tiling.batch * each.stash_bytes
+        shared_memory = max(least, each.shared_bytes + (tiling.ahead + 1) * tiling.batch * each.stash_bytes)
         tensors = [*range(len(spec.operands)), *earlier, *written]
         launches.append(
             Launch(device.pick([Variant(each, device.target)]), grid, tensors, {**values, **own}, shared_memory)

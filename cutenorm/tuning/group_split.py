@@ -15,6 +15,7 @@ MOST_BLOCKS, LEAST_BLOCK_BYTES = 8 * SMS, 60 * KIB  # of a spread sample. The fi
 MOST_STATES = 4608  # that a block merges by itself
 SMALL_SAMPLE = 24 * MIB  # it stays in the L2 cache between the passes, and each block's start and end count
 MOST_PREFETCHED = 48 * MIB  # of a whole call. Past that, blocks come in waves, and prefetching only adds instructions.
+STEPS_WITH_SILU = 20  # of a backward. A longer one spills with the 96 registers that 640 threads leave.
 SHORTEST_RUN = 64  # bytes of a pixel that a channels-last slab holds
 
 
@@ -30,6 +31,7 @@ class Sample:
     parameters: int  # along the channels
     is_gradient: bool
     rounds: bool  # between its steps, which keeps their factors from being merged
+    steps: int  # for each element
 
     @property
     def group_size(self) -> int:
@@ -78,7 +80,8 @@ def tiling_of(sample: Sample, channels: int, cluster: int, threads: int) -> Slab
         lanes *= 2
     tiling = replace(tiling, pixel_lanes=lanes)
     if sample.streams > 1:
-        resident = 512 if sample.rounds and sample.vectors_along == "channels" else 640
+        is_long = sample.parameters > 2 or sample.steps > STEPS_WITH_SILU
+        resident = 512 if is_long and sample.rounds and sample.vectors_along == "channels" else 640
         return replace(tiling, blocks_per_sm=max(1, min(4, resident // tiling.threads)))
     # A vector of channels needs registers for each one's parameters, and spills with the 64 that 1024 threads leave.
     resident = 1024 if sample.vectors_along == "pixels" else 768 if sample.parameters <= 2 else 512
