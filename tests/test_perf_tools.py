@@ -3,8 +3,8 @@
 import json
 import math
 import random
-import statistics
 import shutil
+import statistics
 import subprocess
 from functools import partial
 

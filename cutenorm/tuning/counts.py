@@ -32,6 +32,11 @@ def writes_bytes(spec: NormSpec) -> bool:
     return any(each.written and each.itemsize == 1 and each.role is not Role.SIDE for each in spec.operands)
 
 
+def is_packed(spec: NormSpec) -> bool:
+    """Whether it writes two codes in a byte."""
+    return bool(spec.having(Role.PACKED, written=True))
+
+
 def updates_a_stream(spec: NormSpec) -> bool:
     """It reads two streams and writes two, as a residual add does."""
     return streams(spec) > 1 and streams(spec, written=True) > 1

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..formula.analysis import pairings
+from ..dtypes import ITEMSIZE, QUANT_BLOCK
+from ..formula.analysis import pairings, widest_block
 from ..spec import Access, NormSpec, Role, Target
 from ..tiling import Tiling, vector_size_of
-from .counts import row_bytes, streams, takes_moments, updates_a_stream, writes_bytes
+from .counts import is_packed, row_bytes, streams, takes_moments, updates_a_stream, writes_bytes
 from .row_split import best_split, cluster_split, rotated_split, row_split, whole_warps
 
 FEW_ELEMENTS = 2**19  # up to here a launch is one wave of blocks, and only its latency counts
@@ -18,15 +19,26 @@ PREFETCHED_BYTES, PREFETCHED_BYTES_WITH_ADD = 4 * 2**20, 6 * 2**20
 REGISTERS = 2**16  # of an SM
 
 
+def takes_long_runs(spec: NormSpec, target: Target) -> bool:
+    """FP4 in software is near the issue limit. Swizzled, four vectors took 1.16 to 1.20, and eight 1.07 to 1.12.
+
+    That needs registers for all the parameters: with a late weight, eight took 1.33.
+    """
+    parameter_bytes = sum(ITEMSIZE[str(each.dtype)] for each in spec.formula.operands if each.step == "column")
+    fits = streams(spec) == 1 and parameter_bytes <= 2 and 512 <= spec.width // vector_size_of(spec.row_dtype) <= 2048
+    return is_packed(spec) and fits and not target.fp4_convert
+
+
 def forward_split(spec: NormSpec, target: Target) -> Tiling:
     width, size = spec.width, vector_size_of(spec.row_dtype)
     if pairings(spec.formula) and (rotated := rotated_split(spec)):
         return rotated
     if width % size and 256 * size < width <= 2048 * size:  # a warp's edges cost more than its vectors
         return best_split(spec, range(3, 7), idle_cost=1.0)
-    if spec.having(Role.PACKED, written=True) and 128 * size <= width <= 2048 * size:
-        # FP4 moves few bytes, and NVFP4 compiles to 24 instructions an element with two vectors, 21 with four. Untimed.
-        return best_split(spec, range(3, 5), idle_cost=1.0)
+    if takes_long_runs(spec, target):
+        return best_split(spec, range(7, 9), idle_cost=1.0)
+    if (is_packed(spec) or 1 < widest_block(spec.formula) < QUANT_BLOCK) and 128 * size <= width <= 2048 * size:
+        return best_split(spec, range(3, 5), idle_cost=1.0)  # MXFP8 at width 7168: two vectors took 1.13, and four 0.97
     if width <= 1024 * size:  # two vectors a thread took 0.99 at width 4096, and four 1.00; with an add, 1.01 and 1.02
         return best_split(spec, range(1, 5), idle_cost=1.0 if takes_moments(spec) else 0.3)
     # Width 32768 took 0.99 as four blocks of 256 threads, and 1.03 as one of 1024.
@@ -75,6 +87,8 @@ def for_many_rows(spec: NormSpec, target: Target, tiling: Tiling) -> Tiling:
                 return replace(tiling, rows_per_thread=2, blocks_per_sm=blocks)
         # Shifted rows already wait in shared memory. Left to itself, the compiler spills to reach 40 registers.
         return replace(tiling, blocks_per_sm=max(1, (1152 if tiling.vectors < 4 else 768) // tiling.threads))
+    if takes_long_runs(spec, target):
+        return replace(tiling, block_rows=whole_warps(tiling, 1), stages=1, early_parameters=early)
     if tiling.vectors > 6:  # staging frees the registers for a second block on each SM: 1.39 -> 1.06 at width 262144
         return replace(tiling, stages=1, early_parameters=early, blocks_per_sm=2)
     if target.throttled and updates_a_stream(spec) and not writes_bytes(spec):  # noqa: SIM102
