@@ -24,8 +24,6 @@ from .spills import spilled_bytes
 
 log = logging.getLogger("cutenorm")
 MOST_ATTEMPTS = 12  # for one norm
-# Up to four registers come and go with the compiler's version. The sandwich's backward has two, at a copy's speed.
-HARMLESS_SPILL = 16
 ROOTS = NORMS | {"sqrt", "rsqrt", "pow", "std", "norm", "linalg_norm", "linalg_vector_norm"}
 
 
@@ -77,7 +75,7 @@ class Fuser:
         if isinstance(program := self.traced[key], FusionError):
             raise program.with_traceback(None)
         self.check(replay, program)
-        if (spilled := self.spills(replay, program)) > HARMLESS_SPILL:
+        if spilled := self.spills(replay, program):
             raise FusionError(f"its kernel would spill {spilled} bytes")
         return replay, program
 

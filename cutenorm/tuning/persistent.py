@@ -52,7 +52,11 @@ def backward_split(spec: NormSpec, target: Target) -> Tiling:
         return odd
     if is_crowded(spec):  # it spills with four vectors
         wide = cluster_split(width, size, target, [(512, 2), (512, 4)])
-        return wide if width > 1024 * size else best_split(spec, range(1, 4), idle_cost=1.0)
+        split = wide if width > 1024 * size else best_split(spec, range(1, 4), idle_cost=1.0)
+        if len(spec.exchanges) > 1 and split.vectors == 2 and 128 < split.threads_per_row <= 192:
+            # Two such rows in a block spill. A sandwich at 2560 took 1.05 so, 1.24 with late parameters, and 1.04 thus.
+            return replace(row_split(width, size, 1), rows_per_thread=2)
+        return split
     if width <= 768 * size:
         return best_split(spec, range(1, 4), idle_cost=1.0)
     wide = cluster_split(width, size, target, [(256, 4), (512, 4)])
