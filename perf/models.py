@@ -76,7 +76,7 @@ def wall_times(steps: dict[str, Step]) -> dict[str, list[float]]:
         for name in list(steps)[:: 1 if turn % 2 else -1]:  # so that none always follows the same one
             samples[name].append(wall_time(steps[name], counts[name]))
             spent += samples[name][-1] * counts[name]
-        if turn >= FEWEST_TURNS and (spent > MOST_US or max(errors_of(samples).values()) < LARGEST_ERROR):
+        if turn >= FEWEST_TURNS and (spent > MOST_US or is_settled(samples)):
             break
     return samples
 
@@ -90,6 +90,12 @@ def ratios_of(samples: dict[str, list[float]]) -> dict[str, list[float]]:
 def errors_of(samples: dict[str, list[float]]) -> dict[str, float]:
     """The standard error of each median ratio, from the quartiles of a normal distribution."""
     return {way: 0.93 * spread_of(ratios) / len(ratios) ** 0.5 for way, ratios in ratios_of(samples).items()}
+
+
+def is_settled(samples: dict[str, list[float]]) -> bool:
+    """A large difference needs less precision than one of 2%."""
+    differences = {way: abs(statistics.median(ratios) - 1) for way, ratios in ratios_of(samples).items()}
+    return all(error < max(LARGEST_ERROR, differences[way] / 10) for way, error in errors_of(samples).items())
 
 
 def kernel_times(step: Step) -> dict[str, float]:

@@ -90,9 +90,9 @@ def test_models_take_turns_until_two_percent_is_real(monkeypatch):
     noise = random.Random(0)
     monkeypatch.setattr(models, "wall_time", lambda step, count: step())
     for spread, turns in ((0.001, range(20, 21)), (0.1, range(100, 1000)), (2.0, range(20, 1000))):
-        times = {"patched": 9e3, "eager": 1e4}
+        times = {"patched": 9.8e3, "eager": 1e4}
         samples = models.wall_times({way: partial(noise.lognormvariate, math.log(times[way]), spread) for way in times})
-        assert spread > 1 or abs(statistics.median(models.ratios_of(samples)["patched"]) - 0.9) < 0.02
+        assert spread > 1 or abs(statistics.median(models.ratios_of(samples)["patched"]) - 0.98) < 0.02
         assert len(samples["eager"]) in turns and (max(models.errors_of(samples).values()) < 0.01) == (spread < 1)
 
 
