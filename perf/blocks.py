@@ -69,6 +69,22 @@ def channel_l2(x: Tensor, channel_gain: Tensor) -> Any:
     return F.silu(F.normalize(x, dim=1) * x.shape[1] ** 0.5 * channel_gain)
 
 
+def add_after_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Any:
+    """OLMo 2's."""
+    return residual + F.rms_norm(x, x.shape[-1:], weight, EPS)
+
+
+def gate_before_norm(x: Tensor, z: Tensor, weight: Tensor) -> Any:
+    """Mamba 2's."""
+    h = x.float() * F.silu(z.float())
+    return weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + EPS)).to(x.dtype)
+
+
+def norm_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
+    """As after wav2vec 2's convolutions."""
+    return F.gelu(F.layer_norm(x, x.shape[-1:], weight, bias, EPS))
+
+
 def group_norm(x: Tensor, channel_weight: Tensor, channel_bias: Tensor) -> Any:
     return F.silu(F.group_norm(x, GROUPS, channel_weight, channel_bias, EPS))
 
@@ -83,9 +99,13 @@ FORMULAS: dict[str, tuple[Callable[..., Any], float, float]] = {
     "layer_scale": (layer_scale, 4, 6),
     "post_norm": (post_norm, 3, 4),
     "channel_l2": (channel_l2, 2, 3),
+    "add_after_norm": (add_after_norm, 3, 3),
+    "gate_before_norm": (gate_before_norm, 3, 5),
+    "norm_gelu": (norm_gelu, 2, 3),
     "group_norm": (group_norm, 2, 3),
     "group_norm_last": (group_norm, 2, 3),  # channels-last
 }
+TWO_OUTPUTS = (add, sandwich, rope_halves, rope_adjacent, gated_adaln, layer_scale)
 TABLES = ("cos", "sin")
 
 
@@ -109,7 +129,7 @@ class Block(Timed):
     @property
     def group(self) -> str:
         way = "backward" if self.backward else "decode" if self.bytes_moved < DECODE_BYTES else "forward"
-        family = "GroupNorm" if self.function is group_norm else "blocks"
+        family = "GroupNorm" if self.function is group_norm else "formulas" if self in HELD_OUT_FORMULAS else "blocks"
         return f"{family}, {way}" if self in BLOCKS + GROUP_NORMS else f"other {family}, {way}"
 
     def inputs(self, device: str = "cuda") -> dict[str, Tensor]:
@@ -117,7 +137,7 @@ class Block(Timed):
         shape, rank, (*leading, width) = self.shape, len(self.shape), self.shape
         k_shape = (*leading[:-1], leading[-1] // 4, width) if self.norm == "rope_halves" else shape
         shapes = {
-            **dict.fromkeys(("x", "residual", "dy"), shape),
+            **dict.fromkeys(("x", "residual", "z", "dy"), shape),
             **dict.fromkeys(("k", "dsum"), k_shape),
             **dict.fromkeys(TABLES, (*leading[:-1], 1, width)),
             **dict.fromkeys(("gate", "scale", "shift"), (shape[0], 1, width)),
@@ -125,7 +145,7 @@ class Block(Timed):
             "channel_gain": (shape[1], *[1] * (rank - 2)),
         }
         names = list(inspect.signature(self.function).parameters)
-        names += ["dy", "dsum"][: self.backward * (1 if self.function in (post_norm, channel_l2, group_norm) else 2)]
+        names += ["dy", "dsum"][: self.backward * (2 if self.function in TWO_OUTPUTS else 1)]
 
         def new(name: str) -> Tensor:
             dtype = torch.float32 if name in TABLES and self.norm == "rope_adjacent" else torch.bfloat16
@@ -182,3 +202,9 @@ HELD_OUT_BLOCKS = [
     *blocks("channel_l2", (1, 160, 4, 240, 416)),
 ]
 ALL_BLOCKS = BLOCKS + GROUP_NORMS + MORE_GROUP_NORMS + HELD_OUT_BLOCKS
+# Nor from these formulas.
+HELD_OUT_FORMULAS = [
+    *both_ways("add_after_norm", (8192, 4096)),
+    *both_ways("gate_before_norm", (8192, 5120)),
+    *both_ways("norm_gelu", (65536, 512)),
+]

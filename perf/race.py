@@ -21,7 +21,7 @@ from cutenorm.timing import capture_stream, copy_time, device_time, input_sets
 from . import results
 from .between_gemms import layer_time
 from .block_contenders import called
-from .blocks import ALL_BLOCKS, Block
+from .blocks import ALL_BLOCKS, HELD_OUT_FORMULAS, Block
 from .cases import ALL, AWKWARD, FP8_SCALE, HELD_OUT, QUANTISED, QUANTISERS, Case
 from .contenders import NAMES, OURS, Forward, forward_of, prepared
 from .report import Row, case_of, tables
@@ -30,6 +30,7 @@ from .turns import Measurement, workers
 PROCESSES = min(15, os.cpu_count() or 1)
 RACES: dict[str, Sequence[Case | Block]] = {
     "race": ALL, "held-out": HELD_OUT, "blocks": ALL_BLOCKS, "awkward": AWKWARD, "quantised": QUANTISED,
+    "formulas": HELD_OUT_FORMULAS,
 }  # fmt: skip
 ROUNDS = 2  # each contender keeps its faster one: now and then a card is 10% slower for a tenth of a second
 COLOURS = re.compile(r"\x1b\[\d+m")
@@ -164,6 +165,7 @@ def main() -> None:
     for kind, meaning in {
         "held-out": "widths that the tiling rules never saw",
         "blocks": "norms with their neighbours, and GroupNorm",
+        "formulas": "blocks that the tiling rules never saw",
         "awkward": "odd widths, and the backward along dim=1",
         "quantised": "MXFP8, MXFP4, NVFP4 and other dynamic scales",
     }.items():
