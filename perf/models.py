@@ -34,7 +34,7 @@ WAYS = {
     "patched, Inductor": (True, "inductor"),
 }
 RIVALS = {"patched": "eager", "backend": "Inductor", "patched, Inductor": "Inductor"}
-FEWEST_TURNS, TURN_US, MOST_US = 20, 15e3, 25e6
+FEWEST_TURNS, TURN_US, MOST_US = 20, 15e3, 20e6
 LARGEST_ERROR = 0.008  # of each ratio, so that a difference of 2% is more than twice that
 PRODUCTS = re.compile(r"gemm|nvjet|cutlass(?!.*cutenorm)|xmma|cudnn|conv(?!ert)|flash|fmha|sdpa|wgrad|dgrad", re.I)
 TITLES = {

@@ -7,6 +7,8 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from pathlib import Path
 from xml.etree import ElementTree
@@ -20,19 +22,14 @@ ROOT = Path(__file__).parent.parent
 RECORD = ROOT / "tests/gpu-record.json"
 
 
-def run_tests(workers: int) -> dict[str, int]:
-    """Those that need a GPU. The two that need most of its memory run by themselves."""
-    counts = dict.fromkeys(("passed", "skipped"), 0)
-    for marks, processes in (("huge", 0), ("gpu and not huge", workers)):
-        with tempfile.NamedTemporaryFile(suffix=".xml") as report:
-            command = [sys.executable, "-m", "pytest", "-q", "-m", marks, f"-n{processes}", f"--junitxml={report.name}"]
-            command += ["--dist=worksteal"] * (processes > 0)  # a few tests take a hundred times as long as most
-            if subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode:
-                raise SystemExit("A test failed, so no record is written.")
-            suite = ElementTree.parse(report.name).getroot()[0].attrib
-        counts["passed"] += int(suite["tests"]) - int(suite["skipped"])
-        counts["skipped"] += int(suite["skipped"])
-    return counts
+def run_tests(marks: str, processes: int) -> Counter[str]:
+    with tempfile.NamedTemporaryFile(suffix=".xml") as report:
+        command = [sys.executable, "-m", "pytest", "-q", "-m", marks, f"-n{processes}", f"--junitxml={report.name}"]
+        command += ["--dist=worksteal"] * (processes > 0)  # a few tests take a hundred times as long as most
+        if subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode:
+            raise SystemExit("A test failed, so no record is written.")
+        suite = ElementTree.parse(report.name).getroot()[0].attrib
+    return Counter(passed=int(suite["tests"]) - int(suite["skipped"]), skipped=int(suite["skipped"]))
 
 
 def run_sanitizers() -> dict[str, int]:
@@ -46,13 +43,15 @@ def run_sanitizers() -> dict[str, int]:
 
 def run(arguments: argparse.Namespace) -> None:
     require_gpu()
+    with ThreadPoolExecutor() as pool:  # the huge tests need most of the GPU's memory, and the sanitizers little
+        sanitizers, tests = pool.submit(run_sanitizers), run_tests("huge", 0)
     record = {
         "source": package_hash(),
         "date": str(date.today()),
         "card": torch.cuda.get_device_name(),
         "versions": installed_versions(["torch", "nvidia-cutlass-dsl", "cuda-bindings"]),
-        "sanitizers": run_sanitizers(),  # first, as they take the least time
-        "tests": run_tests(arguments.workers),
+        "sanitizers": sanitizers.result(),
+        "tests": tests + run_tests("gpu and not huge", arguments.workers),
     }
     arguments.output.write_text(json.dumps(record, indent=1) + "\n")
     print(f"Wrote {arguments.output}")
