@@ -7,6 +7,7 @@ import argparse
 import copy
 import itertools
 import operator
+import random
 import re
 import statistics
 from collections.abc import Callable, Sequence
@@ -73,7 +74,7 @@ def wall_times(steps: dict[str, Step]) -> dict[str, list[float]]:
     counts = {name: max(1, round(TURN_US / wall_time(step, 1))) for name, step in steps.items()}
     samples, spent = {name: list[float]() for name in steps}, 0.0
     for turn in itertools.count(1):
-        for name in list(steps)[:: 1 if turn % 2 else -1]:  # so that none always follows the same one
+        for name in random.sample(list(steps), len(steps)):  # a card's clock depends on what ran just before
             samples[name].append(wall_time(steps[name], counts[name]))
             spent += samples[name][-1] * counts[name]
         if turn >= FEWEST_TURNS and (spent > MOST_US or is_settled(samples)):
