@@ -45,13 +45,15 @@ def run(arguments: argparse.Namespace) -> None:
     require_gpu()
     with ThreadPoolExecutor() as pool:  # the huge tests need most of the GPU's memory, and the sanitizers little
         sanitizers, tests = pool.submit(run_sanitizers), run_tests("huge", 0)
+    sanitized = sanitizers.result()
+    tests.update(run_tests("gpu and not huge", arguments.workers))
     record = {
         "source": package_hash(),
         "date": str(date.today()),
         "card": torch.cuda.get_device_name(),
         "versions": installed_versions(["torch", "nvidia-cutlass-dsl", "cuda-bindings"]),
-        "sanitizers": sanitizers.result(),
-        "tests": tests + run_tests("gpu and not huge", arguments.workers),
+        "sanitizers": sanitized,
+        "tests": tests,
     }
     arguments.output.write_text(json.dumps(record, indent=1) + "\n")
     print(f"Wrote {arguments.output}")
