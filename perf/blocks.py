@@ -202,7 +202,7 @@ HELD_OUT_BLOCKS = [
     *blocks("channel_l2", (1, 160, 4, 240, 416)),
 ]
 ALL_BLOCKS = BLOCKS + GROUP_NORMS + MORE_GROUP_NORMS + HELD_OUT_BLOCKS
-# Nor from these formulas.
+# No tiling rule was drawn from these formulas.
 HELD_OUT_FORMULAS = [
     *both_ways("add_after_norm", (8192, 4096)),
     *both_ways("gate_before_norm", (8192, 5120)),

@@ -84,8 +84,7 @@ def wall_times(steps: dict[str, Step]) -> dict[str, list[float]]:
 
 def ratios_of(samples: dict[str, list[float]]) -> dict[str, list[float]]:
     """Turn by turn, since a host's speed drifts."""
-    ours = RIVALS.keys() & samples
-    return {way: list(map(operator.truediv, samples[way], samples[RIVALS[way]])) for way in samples if way in ours}
+    return {way: list(map(operator.truediv, samples[way], samples[RIVALS[way]])) for way in samples if way in RIVALS}
 
 
 def errors_of(samples: dict[str, list[float]]) -> dict[str, float]:
@@ -158,17 +157,17 @@ def models_table(measured: Figures, kind: str = "us") -> str:
 def gains_table(recorded: results.Results, names: Sequence[str] | None = None) -> str:
     """Each way's figures over those of the way that it replaces."""
     columns = {
-        "`patch` over eager: time": ("us", "patched", "eager"),
-        "peak memory ": ("peak_bytes", "patched", "eager"),
-        "Backend over Inductor: time": ("us", "backend", "Inductor"),
-        "peak memory": ("peak_bytes", "backend", "Inductor"),
-    } | ({} if names else {"time outside GEMMs": ("outside_us", "backend", "Inductor")})
+        "`patch` over eager: time": ("us", "patched"),
+        "peak memory ": ("peak_bytes", "patched"),
+        "Backend over Inductor: time": ("us", "backend"),
+        "peak memory": ("peak_bytes", "backend"),
+    } | ({} if names else {"time outside GEMMs": ("outside_us", "backend")})
 
-    def cell(name: str, kind: str, ours: str, theirs: str) -> str:
+    def cell(name: str, kind: str, ours: str) -> str:
         if ours not in (figures := recorded[kind][name]):
             return ""
         is_paired = kind == "us" and "ratio" in recorded
-        return f"{recorded['ratio'][name][ours] if is_paired else figures[ours] / figures[theirs]:.2f}"
+        return f"{recorded['ratio'][name][ours] if is_paired else figures[ours] / figures[RIVALS[ours]]:.2f}"
 
     lines = [[name, *(cell(name, *column) for column in columns.values())] for name in names or recorded["us"]]
     return table(["Model", *map(str.strip, columns)], lines)
