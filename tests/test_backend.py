@@ -1,6 +1,7 @@
 """torch.compile(backend="cutenorm")."""
 
 import logging
+import re
 
 import pytest
 import torch
@@ -214,6 +215,17 @@ def test_a_layer_takes_three_launches(device, kind, patched):
     compiled = torch.compile(model, backend=fusing_backend(formulas := []), fullgraph=True)
     assert_near(with_gradients(compiled(tokens)[0], leaves), wanted, 1e-4)
     assert [len(formula.parts) for formula in formulas] == [2, 1, 1] * 2  # the very first norm joins the embedding
+
+
+def test_all_layers_read_one_copy_of_the_rotary_tables(device):
+    config = transformers.Qwen3Config(**SIZES, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
+    model, tokens = transformers.AutoModel.from_config(config).to(device), torch.randint(100, (2, 9), device=device)
+    with torch.no_grad():
+        actual, (code,) = run_and_get_code(torch.compile(model, backend="cutenorm", fullgraph=True), tokens)
+        assert_near([actual[0]], [model(tokens)[0]], 1e-4)
+    calls = [re.findall(r"(?:buf|arg)\d+", each) for each in re.findall(r" cutenorm_\w+\(\((.*)", code)]
+    tables = [(*names[2:4], *names[6:8]) for names in calls if len(names) == 10]  # Q's, then K's, then two results
+    assert len(tables) == 2 and len(set(tables[0] + tables[1])) == 2
 
 
 class Residual(torch.nn.Module):

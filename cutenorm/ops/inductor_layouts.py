@@ -51,7 +51,9 @@ def chosen_layouts(
         operand, example = operands[index], examples[index]
         if is_fixed(operand):
             return operand
-        if index in streams and (wanted := new_order(example)):
+        if index not in streams:
+            operand.realize()  # or each view of it is copied, such as every layer's of a rotary table
+        elif wanted := new_order(example):
             return parts.ExternKernel.require_stride_order(operand, wanted)
         return parts.ExternKernel.require_exact_strides(operand, parts.convert_shape_to_inductor(example.stride()))
 
