@@ -135,17 +135,25 @@ TRAINING_STEP = """
     import torch, cutenorm
     from torch._dynamo.utils import counters
     x = torch.ones(4, 8, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
-    y = torch.compile(lambda x: torch.ops.cutenorm.rmsnorm(x, gate=x), fullgraph=True)(x)
+    y = torch.compile(lambda x: FORMULA, backend=BACKEND, fullgraph=True)(x)
     gradient = torch.autograd.grad(y, x, torch.ones_like(y))[0].mean()
     print(f"gradient {gradient:.3f}, hits {counters['aot_autograd']['autograd_cache_hit']}")
 """
 
 
-def test_a_warm_disk_cache_serves_a_new_process_until_cutenorm_changes(device, tmp_path):
+GATED = {
+    "inductor": "torch.ops.cutenorm.rmsnorm(x, gate=x)",
+    "cutenorm": "torch.rms_norm(x, (8,), eps=1e-6) * torch.nn.functional.silu(x)",
+}
+
+
+@pytest.mark.parametrize("backend", GATED)
+def test_a_warm_disk_cache_serves_a_new_process_until_cutenorm_changes(device, backend, tmp_path):
     shutil.copytree(ROOT / "cutenorm", tmp_path / "cutenorm")
+    step = TRAINING_STEP.replace("FORMULA", GATED[backend]).replace("BACKEND", repr(backend))
 
     def run():
-        code = f"    import sys; sys.path.insert(0, {str(tmp_path)!r})" + TRAINING_STEP
+        code = f"    import sys; sys.path.insert(0, {str(tmp_path)!r})" + step
         return python(code, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor", TORCHINDUCTOR_COMPILE_THREADS=1)
 
     assert "gradient 0.928, hits 0" in run()

@@ -12,6 +12,7 @@ from ..fusion.assembly import Program
 from ..fusion.errors import FusionError
 from ..fusion.recogniser import count_norms
 from ..fusion.tracing import apart
+from ..ops.library import prepare_for_tracing
 from ..runtime import compiler
 from ..runtime.device import card
 from ..spec import Target
@@ -152,4 +153,5 @@ def compile_backend(
     module: GraphModule, example_inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Any:
     replace_norms(module)
+    prepare_for_tracing()  # torch looks in its caches before any of the new ops has run
     return compile_with_inductor(module, list(example_inputs), mode, options or {})
