@@ -5,8 +5,6 @@ It needs transformers, timm and diffusers.
 
 import argparse
 import copy
-import itertools
-import operator
 import random
 import re
 import statistics
@@ -36,7 +34,7 @@ WAYS = {
 }
 RIVALS = {"patched": "eager", "backend": "Inductor", "patched, Inductor": "Inductor"}
 FEWEST_TURNS, TURN_US, MOST_US = 20, 15e3, 20e6
-LARGEST_ERROR = 0.008  # of each ratio, so that a difference of 2% is more than twice that
+LARGEST_ERROR = 0.005  # of each ratio, so that a difference of 2% is four times that
 PRODUCTS = re.compile(r"gemm|nvjet|cutlass(?!.*cutenorm)|xmma|cudnn|conv(?!ert)|flash|fmha|sdpa|wgrad|dgrad", re.I)
 TITLES = {
     "us": ("Milliseconds a step", "{:.3f}", 1e3),
@@ -47,6 +45,7 @@ TITLES = {
 }
 HEADLINE = ("Qwen3", "Gemma 3", "ViT-B", "DiT", "VAE decoder", "UNet")
 Step = Callable[[], object]
+Turn = dict[str, float]  # microseconds a step, for each way that took part
 Figures = dict[str, dict[str, float]]
 
 
@@ -69,33 +68,34 @@ def step_of(workload: Workload, model: Any, inputs: dict[str, Any], patched: boo
     return step
 
 
-def wall_times(steps: dict[str, Step]) -> dict[str, list[float]]:
-    """The ways take turns, until every ratio is certain enough or the time is up."""
+def wall_times(steps: dict[str, Step]) -> list[Turn]:
+    """The ways take turns. Each goes on, with its rival, until its ratio is certain enough or the time is up."""
     counts = {name: max(1, round(TURN_US / wall_time(step, 1))) for name, step in steps.items()}
-    samples, spent = {name: list[float]() for name in steps}, 0.0
-    for turn in itertools.count(1):
-        for name in random.sample(list(steps), len(steps)):  # a card's clock depends on what ran just before
-            samples[name].append(wall_time(steps[name], counts[name]))
-            spent += samples[name][-1] * counts[name]
-        if turn >= FEWEST_TURNS and (spent > MOST_US or is_settled(samples)):
-            break
-    return samples
+    turns, running, spent = list[Turn](), list(steps), 0.0
+    while running:
+        random.shuffle(running)  # a card's clock depends on what ran just before
+        turns.append({name: wall_time(steps[name], counts[name]) for name in running})
+        spent += sum(turns[-1][name] * counts[name] for name in running)
+        if len(turns) >= FEWEST_TURNS:
+            uncertain = [way for way, ratios in ratios_of(turns).items() if spent < MOST_US and not is_settled(ratios)]
+            running = sorted({*uncertain, *(RIVALS[way] for way in uncertain)})
+    return turns
 
 
-def ratios_of(samples: dict[str, list[float]]) -> dict[str, list[float]]:
+def ratios_of(turns: Sequence[Turn]) -> dict[str, list[float]]:
     """Turn by turn, since a host's speed drifts."""
-    return {way: list(map(operator.truediv, samples[way], samples[RIVALS[way]])) for way in samples if way in RIVALS}
+    ways = [way for way in RIVALS if way in turns[0]]
+    return {way: [turn[way] / turn[RIVALS[way]] for turn in turns if way in turn] for way in ways}
 
 
-def errors_of(samples: dict[str, list[float]]) -> dict[str, float]:
-    """The standard error of each median ratio, from the quartiles of a normal distribution."""
-    return {way: 0.93 * spread_of(ratios) / len(ratios) ** 0.5 for way, ratios in ratios_of(samples).items()}
+def error_of(ratios: Sequence[float]) -> float:
+    """The standard error of their median, from the quartiles of a normal distribution."""
+    return 0.93 * spread_of(ratios) / len(ratios) ** 0.5
 
 
-def is_settled(samples: dict[str, list[float]]) -> bool:
+def is_settled(ratios: Sequence[float]) -> bool:
     """A large difference needs less precision than one of 2%."""
-    differences = {way: abs(statistics.median(ratios) - 1) for way, ratios in ratios_of(samples).items()}
-    return all(error < max(LARGEST_ERROR, differences[way] / 10) for way, error in errors_of(samples).items())
+    return error_of(ratios) < max(LARGEST_ERROR, abs(statistics.median(ratios) - 1) / 10)
 
 
 def kernel_times(step: Step) -> dict[str, float]:
@@ -128,15 +128,16 @@ def prepare(name: str, verbose: bool) -> Measurement:
         torch.cuda.empty_cache()
 
     def measure() -> Figures:
-        samples, kernels = wall_times(steps), {way: kernel_times(step) for way, step in steps.items()}
+        turns, kernels = wall_times(steps), {way: kernel_times(step) for way, step in steps.items()}
+        samples, ratios = {way: [turn[way] for turn in turns if way in turn] for way in steps}, ratios_of(turns)
         for way, times in kernels.items() if verbose else ():
             longest = sorted(times, key=times.__getitem__, reverse=True)[:12]
             print(f"{name}, {way}:", *(f"{times[key]:9.0f} us  {key[:110]}" for key in longest), sep="\n", flush=True)
         return {
             "us": {way: round(statistics.median(times), 1) for way, times in samples.items()},
             "quartiles_us": {way: round(spread_of(times), 1) for way, times in samples.items()},
-            "ratio": {way: round(statistics.median(each), 4) for way, each in ratios_of(samples).items()},
-            "error": {way: round(error, 4) for way, error in errors_of(samples).items()},
+            "ratio": {way: round(statistics.median(each), 4) for way, each in ratios.items()},
+            "error": {way: round(error_of(each), 4) for way, each in ratios.items()},
             "outside_us": {way: round(sum(times.values()), 1) for way, times in kernels.items()},
             "peak_bytes": {way: peak_bytes(step) for way, step in steps.items()},
         }

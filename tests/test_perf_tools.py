@@ -88,12 +88,16 @@ def test_the_race_of_dynamic_scales_counts_their_bytes_and_checks_them(device, o
 
 def test_models_take_turns_until_two_percent_is_real(monkeypatch):
     noise = random.Random(0)
+    monkeypatch.setattr(models, "random", noise)
     monkeypatch.setattr(models, "wall_time", lambda step, count: step())
-    for spread, turns in ((0.001, range(20, 21)), (0.1, range(100, 1000)), (2.0, range(20, 1000))):
+    steady = {"Inductor": lambda: 1e4, "backend": lambda: 9e3}
+    for spread, counts in ((0.001, range(20, 21)), (0.05, range(100, 600)), (2.0, range(20, 1000))):
         times = {"patched": 9.8e3, "eager": 1e4}
-        samples = models.wall_times({way: partial(noise.lognormvariate, math.log(times[way]), spread) for way in times})
-        assert spread > 1 or abs(statistics.median(models.ratios_of(samples)["patched"]) - 0.98) < 0.02
-        assert len(samples["eager"]) in turns and (max(models.errors_of(samples).values()) < 0.01) == (spread < 1)
+        noisy = {way: partial(noise.lognormvariate, math.log(times[way]), spread) for way in times}
+        ratios = models.ratios_of(models.wall_times(steady | noisy))
+        assert ratios["backend"] == [0.9] * 20 and len(ratios["patched"]) in counts
+        assert spread > 1 or abs(statistics.median(ratios["patched"]) - 0.98) < 0.02
+        assert (models.error_of(ratios["patched"]) < 0.005) == (spread < 1)
 
 
 def test_the_first_releases_results_for_models_still_open():
