@@ -81,13 +81,7 @@ transforms_active, function_mode = transforms_active or (lambda: False), functio
 forward_ad: Any = torch.autograd.forward_ad
 if not hasattr(forward_ad, "_current_level"):
     forward_ad = SimpleNamespace(_current_level=0)  # as if there could always be a tangent
-
-
-def may_have_tangents() -> bool:
-    return forward_ad._current_level >= 0
-
-
-dual_level = partial(getattr, forward_ad, "_current_level")  # negative where there are none; it costs no Python frame
+dual_level = partial(getattr, forward_ad, "_current_level")  # negative with no tangents; it costs no Python frame
 
 
 def call_backward_directly(function: Any) -> None:

@@ -34,7 +34,7 @@ from ..ops.direct_path import PLAIN_TYPES
 from ..ops.evaluation import WHERE_IT_PAYS, Request
 from ..runtime.bundle import BundleError
 from ..runtime.execution import Memo
-from ..torch_private import matcher, may_have_tangents
+from ..torch_private import dual_level, matcher
 from .module_state import ModuleState
 
 Call = tuple[Any, ...]  # settings, keywords, autocast's dtype, and the settings' types
@@ -72,7 +72,7 @@ def unfit_tensor(tensors: Sequence[Tensor]) -> str | None:
             return f"it was given a {'nested tensor' if tensor.is_nested else type(tensor).__name__}"
         if tensor.dtype not in FLOATS or tensor.device.type not in ("cuda", "cpu"):
             return f"cutenorm has no kernels for {dtype_name(tensor.dtype)} on {tensor.device.type}"
-    return "cutenorm has no forward-mode derivatives" if may_have_tangents() else None
+    return "cutenorm has no forward-mode derivatives" if dual_level() >= 0 else None
 
 
 def unfit_program(program: Program, x: Tensor | None = None) -> str | None:

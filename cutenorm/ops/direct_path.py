@@ -45,4 +45,4 @@ def needs_autograd(tensors: Sequence[Tensor]) -> bool:
         for tensor in tensors:
             if tensor.requires_grad:
                 return True
-    return torch_private.may_have_tangents()
+    return torch_private.dual_level() >= 0
