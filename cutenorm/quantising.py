@@ -14,6 +14,7 @@ Scale = str | float | Tensor
 Number = float | Tensor | None
 # A dynamic scale is made from a peak of at least this, so that it and its reciprocal are finite for a row of zeros.
 SMALLEST_PEAK = 1e-30
+LARGEST_GLOBAL_SCALE = 1e35  # the least E4M3 scale over it must be a normal fp32 number
 BOUND_NAMES, GLOBAL_NAMES = renamed(scale="scale_ub"), renamed(scale="global_scale")
 
 
@@ -39,7 +40,7 @@ def scaled(options: Options, scale: Scale, scale_ub: Number, global_scale: Numbe
     if isinstance(global_scale, Tensor):
         return options._replace(scaling=scale, names=GLOBAL_NAMES), single("global_scale", global_scale)
     if global_scale is not None:
-        check_number("global_scale", global_scale, SMALLEST_PEAK)
+        check_number("global_scale", global_scale, SMALLEST_PEAK, LARGEST_GLOBAL_SCALE)
         return options._replace(scaling=scale, scale_number=global_scale), None
     least = 1.0 if scale == "nvfp4" else SMALLEST_PEAK
     if isinstance(scale_ub, Tensor):

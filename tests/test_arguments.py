@@ -60,6 +60,7 @@ BAD_CALLS = {
     "scale_ub is on meta": lambda x, w: cutenorm.quantise(x, scale_ub=torch.ones(1, device="meta")),
     "global_scale needs": lambda x, w: cutenorm.quantise(x, scale="mxfp4", global_scale=2.0),
     "global_scale must be finite": lambda x, w: cutenorm.quantise(x, scale="nvfp4", global_scale=-1.0),
+    "global_scale .* at most 1e.35": lambda x, w: cutenorm.quantise(x, scale="nvfp4", global_scale=2e35),
     "global_scale must hold one": lambda x, w: cutenorm.quantise(x, scale="nvfp4", global_scale=w),
     "out has shape": lambda x, w: flashinfer.rmsnorm(x, w, out=x[:2]),
     "out's dtype": lambda x, w: flashinfer.rmsnorm_quant(x.clone(), x, w, 1.0),

@@ -76,9 +76,9 @@ def test_every_tie_and_its_neighbours_under_a_power_of_two(device, scale, dtype)
     assert_block_scaled(*quantise(x, scale=scale, dtype=dtype), x)
 
 
-@pytest.mark.parametrize("global_scale", [None, 4.0, "tensor"])
+@pytest.mark.parametrize("global_scale", [None, 4.0, 2.0**116, "tensor"])
 def test_every_tie_under_every_e4m3_scale(device, global_scale):
-    factor = 1.0 if global_scale is None else 4.0
+    factor = {None: 1.0, "tensor": 4.0}.get(global_scale, global_scale)
     x = TABLES[E4M3][1:, None, None].float() * blocks_with_peak(ties_and_neighbours(FP4, True), 6.0, 16) / factor
     global_scale = torch.tensor([4.0], device=device) if global_scale == "tensor" else global_scale
     assert_block_scaled(*quantise(x.to(device), scale="nvfp4", global_scale=global_scale), x, global_scale=factor)

@@ -39,13 +39,14 @@ def check_choice(name: str, value: object, allowed: Collection[object]) -> None:
         raise error(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
-def check_number(name: str, value: object, least: float = -math.inf) -> None:
+def check_number(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> None:
     if isinstance(value, torch.SymFloat | torch.SymInt):
         return
     if not isinstance(value, float | Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not (least <= value and -LARGEST_FLOAT <= value <= LARGEST_FLOAT):  # type: ignore[operator]
+    if not (least <= value <= most and -LARGEST_FLOAT <= value <= LARGEST_FLOAT):  # type: ignore[operator]
         bound = f" and at least {least:g}" if least > -math.inf else ""
+        bound += f" and at most {most:g}" if most < math.inf else ""
         raise ValueError(f"{name} must be finite in fp32{bound}, not {value}")
 
 
