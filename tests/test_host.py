@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 import cutenorm
+from cutenorm.ops import wrapper_calls
 from cutenorm.runtime import execution
 from cutenorm.runtime.symbolic import Script, smaller
 
@@ -117,6 +119,29 @@ def test_inductor_calls_the_kernels_on_its_own_buffers(device, dynamic):
     with torch._dynamo.config.patch(error_on_recompile=True):
         tensors = layer_inputs(21 if dynamic else 9, device)
         torch.testing.assert_close(step(compiled, tensors), step(layer, tensors), rtol=1e-4, atol=1e-4)
+
+
+def on_views(x, matrix, narrow):
+    y = x @ matrix
+    views = y[:, :32], y[:, 32:], y[:, 1:33], y[:4, :32], y.view(16, 32), y.t()
+    return *map(cutenorm.rmsnorm, views), cutenorm.transpose(x), cutenorm.transpose(narrow)
+
+
+def test_a_static_graph_launches_on_the_buffers_behind_its_views(device):
+    compiled = torch.compile(on_views, fullgraph=True, dynamic=False)
+
+    def check_once():
+        tensors = [*(randn(rows, 64, device=device, dtype=FP32) for rows in (8, 64)), randn(8, 64, device=device)]
+        torch.testing.assert_close(compiled(*tensors), on_views(*tensors))
+
+    _, (code,) = run_and_get_code(check_once)
+    calls = re.findall(r" cutenorm_\w+\(\((.*)", code)
+    assert len(calls) == 8 and sum("reinterpret_tensor" in each for each in calls) == 2
+    with mock.patch.object(wrapper_calls, "plan_for", wraps=wrapper_calls.plan_for) as planned:
+        check_once()
+    assert device == "cpu" or not planned.called
+    with ThreadPoolExecutor() as pool:
+        pool.submit(check_once).result()
 
 
 def test_inductor_runs_the_in_place_drop_ins_in_place(device):

@@ -4,8 +4,10 @@ All of this rests on private parts of Inductor. Where one is missing, its graphs
 """
 
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import index
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +16,7 @@ from ..runtime.cubin import package_hash
 from ..torch_private import inductor
 from .inductor_layouts import LAYOUT_PARTS, chosen_layouts
 from .library import in_formula_order, ops
+from .wrapper_calls import Layout
 
 PARTS = {
     "ir": ("ExternKernel", "InputsKernel", "MutationOutput", "FixedLayout", "NoneLayout", "TensorBox", *LAYOUT_PARTS),
@@ -21,6 +24,7 @@ PARTS = {
     "utils": ("convert_shape_to_inductor",),
     "virtualized": ("V",),
 }
+VIEW_OF_A_START = re.compile(r"^reinterpret_tensor\((\w+), [\d(), ]*, 0\)$")
 
 
 def add_source_to_cache_keys() -> None:
@@ -29,6 +33,26 @@ def add_source_to_cache_keys() -> None:
     hashes = getattr(config, "unsafe_marked_cacheable_functions", None)
     if hashes is not None and "cutenorm" not in hashes:  # each thread has its own
         config.unsafe_marked_cacheable_functions = hashes | {"cutenorm": package_hash()}
+
+
+def static_layouts(tensors: Sequence[Any]) -> list[Layout] | None:
+    try:
+        return [(tuple(map(index, each.get_size())), tuple(map(index, each.get_stride()))) for each in tensors]
+    except TypeError:  # a symbol
+        return None
+
+
+def written_call(wrapper: Any, operation: str, tensors: Sequence[Any], checks_overlap: bool) -> str:
+    """The wrapper is cached on disk, so it defines all that it calls."""
+    references, layouts = [each.codegen_reference() for each in tensors], static_layouts(tensors)
+    maker = f"for_layouts({operation}, {layouts})" if layouts else f"for_any_layouts({operation})"
+    if layouts and not checks_overlap:  # a launch reads nothing but addresses, and each view takes a microsecond
+        references = [VIEW_OF_A_START.sub(r"\1", each) for each in references]
+    kind = maker, [(each.get_dtype(), each.get_device()) for each in tensors]
+    name = f"cutenorm_{hashlib.sha256(repr(kind).encode()).hexdigest()[:12]}"
+    wrapper.add_import_once("import cutenorm.ops.wrapper_calls as cutenorm_calls")
+    wrapper.add_import_once(f"{name} = cutenorm_calls.{maker}")
+    return f"{name}(({''.join(f'{each}, ' for each in references)}))"
 
 
 @cache
@@ -61,7 +85,7 @@ def define_lowerings(parts: Any) -> None:
 
     class KernelCall(parts.ExternKernel):
         def __init__(self, maker: str, tensors: Sequence[Any], results: Sequence[Any], written: int = 0) -> None:
-            """`maker` is an expression for a function that takes `tensors`, then a buffer for each result."""
+            """`maker` is a call in wrapper_calls.py. Its operation takes `tensors`, then a buffer for each result."""
             inputs = self.unwrap_storage([self.realize_input(tensor) for tensor in tensors])
             nothing = parts.NoneLayout(device=inputs[0].get_device())
             super().__init__(None, nothing, inputs)
@@ -79,16 +103,11 @@ def define_lowerings(parts: Any) -> None:
             return False
 
         def codegen(self, wrapper: Any) -> None:
-            # The wrapper is cached on disk, so it defines all that it calls.
-            name = f"cutenorm_{hashlib.sha256(self.maker.encode()).hexdigest()[:12]}"
-            wrapper.add_import_once("import cutenorm.ops.wrapper_calls as cutenorm_calls")
-            wrapper.add_import_once(f"{name} = cutenorm_calls.{self.maker}")
             unused = [each for each in self.results if each.get_name() in parts.V.graph.removed_buffers]
             for result in unused:  # Inductor plans no buffer that nothing reads, but the kernel writes it
                 wrapper.writeline(wrapper.make_buffer_allocation(result))
-            wrapper.writeline(
-                f"{name}(({''.join(f'{each.codegen_reference()}, ' for each in (*self.inputs, *self.results))}))"
-            )
+            tensors, checks_overlap = [*self.inputs, *self.results], bool(self.mutation_outputs)
+            wrapper.writeline(written_call(wrapper, f"cutenorm_calls.{self.maker}", tensors, checks_overlap))
             for result in unused:
                 wrapper.writeline(f"del {result.get_name()}")
 

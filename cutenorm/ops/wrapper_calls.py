@@ -5,16 +5,41 @@ from functools import partial
 
 from torch import Tensor
 
-from ..runtime.execution import execute
+from ..runtime.execution import execute, plan_for, state
+from ..runtime.operation import Operation
 from .evaluation import evaluation
 from .matrix_swap import OPERATION
 
 Call = Callable[[Sequence[Tensor]], object]
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 
-def formula(dependent_launch: int, text: str, numbers: tuple[float, ...], checks_overlap: bool) -> Call:
-    return partial(execute, evaluation(dependent_launch, text, numbers, checks_overlap))
+def formula(dependent_launch: int, text: str, numbers: tuple[float, ...], checks_overlap: bool) -> Operation:
+    return evaluation(dependent_launch, text, numbers, checks_overlap)
 
 
-def transpose() -> Call:
-    return partial(execute, OPERATION)
+def transpose() -> Operation:
+    return OPERATION
+
+
+def for_any_layouts(operation: Operation) -> Call:
+    return partial(execute, operation)
+
+
+def for_layouts(operation: Operation, layouts: Sequence[Layout]) -> Call:
+    """Trusts a static graph's layouts, as Inductor's own kernels do. So a buffer may stand for a view of its start."""
+
+    def call(buffers: Sequence[Tensor]) -> None:
+        for run, sizes in state.shortcuts.get(call, ()):
+            if run(sizes, buffers):
+                return
+        tensors = [
+            buffer if (buffer.shape, buffer.stride()) == layout else buffer.as_strided(*layout)
+            for buffer, layout in zip(buffers, layouts, strict=True)
+        ]
+        plan, sizes = plan_for(operation, tensors)
+        plan.run(sizes, tensors)
+        if sizes:
+            state.shortcuts.add(call, (plan.run, sizes))
+
+    return call
