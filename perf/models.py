@@ -68,13 +68,20 @@ def step_of(workload: Workload, model: Any, inputs: dict[str, Any], patched: boo
     return step
 
 
+def warm_time(step: Step, count: int) -> float:
+    """A short step is bound by the host, whose caches hold the code of the way before it."""
+    if count > 1:
+        step()
+    return wall_time(step, count)
+
+
 def wall_times(steps: dict[str, Step]) -> list[Turn]:
     """The ways take turns. Each goes on, with its rival, until its ratio is certain enough or the time is up."""
     counts = {name: max(1, round(TURN_US / wall_time(step, 1))) for name, step in steps.items()}
     turns, running, spent = list[Turn](), list(steps), 0.0
     while running:
         random.shuffle(running)  # a card's clock depends on what ran just before
-        turns.append({name: wall_time(steps[name], counts[name]) for name in running})
+        turns.append({name: warm_time(steps[name], counts[name]) for name in running})
         spent += sum(turns[-1][name] * counts[name] for name in running)
         if len(turns) >= FEWEST_TURNS:
             uncertain = [way for way, ratios in ratios_of(turns).items() if spent < MOST_US and not is_settled(ratios)]
