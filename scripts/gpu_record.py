@@ -43,16 +43,17 @@ def run_sanitizers() -> dict[str, int]:
 
 def run(arguments: argparse.Namespace) -> None:
     require_gpu()
-    with ThreadPoolExecutor() as pool:  # the huge tests need most of the GPU's memory, and the sanitizers little
-        sanitizers, tests = pool.submit(run_sanitizers), run_tests("huge", 0)
-    sanitized = sanitizers.result()
-    tests.update(run_tests("gpu and not huge", arguments.workers))
+    with ThreadPoolExecutor() as pool:  # the huge tests need most of the GPU's memory, and these two jobs little
+        sanitizers, slow = pool.submit(run_sanitizers), pool.submit(run_tests, "gpu and slow", arguments.workers // 2)
+        tests = run_tests("huge", 0)
+        tests.update(run_tests("gpu and not huge and not slow", arguments.workers))
+    tests.update(slow.result())
     record = {
         "source": package_hash(),
         "date": str(date.today()),
         "card": torch.cuda.get_device_name(),
         "versions": installed_versions(["torch", "nvidia-cutlass-dsl", "cuda-bindings"]),
-        "sanitizers": sanitized,
+        "sanitizers": sanitizers.result(),
         "tests": tests,
     }
     arguments.output.write_text(json.dumps(record, indent=1) + "\n")

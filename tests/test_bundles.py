@@ -104,6 +104,7 @@ def test_info_lists_the_bundle_with_no_compiler(bundle):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_the_ops_run_from_a_bundle_with_no_compiler(bundle, tmp_path):
     code = """
 import pytest

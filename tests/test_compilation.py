@@ -122,6 +122,7 @@ def test_eight_processes_on_one_cold_cache(empty_cache):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_a_warm_cache_needs_no_compiler(empty_cache):
     code = """
         import sys, torch, cutenorm

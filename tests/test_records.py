@@ -166,6 +166,7 @@ def test_a_run_that_lacks_a_kernel_records_it_and_says_what_to_do(record, tmp_pa
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_a_recorded_run_repeats_at_other_sizes_with_no_compiler(tmp_path):
     code = """
         import sys

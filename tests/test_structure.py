@@ -75,6 +75,7 @@ def test_no_two_files_or_classes_share_a_name():
         assert [name for name, count in Counter(name.removesuffix("s") for name in names).items() if count > 1] == []
 
 
+@pytest.mark.slow
 def test_it_works_where_torchs_private_names_are_missing(device):
     code = """
         import pkgutil, sys, torch
