@@ -199,9 +199,11 @@ def main() -> None:
                 continue
             for kind, figures in future.result().items():
                 measured.setdefault(kind, {})[name] = figures
-    print(*(models_table(measured[kind], kind) for kind in TITLES), sep="\n\n")
-    if arguments.output or list(measured["us"]) == list(WORKLOADS):
+    print(*(models_table(measured[kind], kind) for kind in TITLES if measured), sep="\n\n")
+    if measured and (arguments.output or list(measured["us"]) == list(WORKLOADS)):
         print("Saved", results.save("models", measured, arguments.output or results.FOLDER))
+    if failed := [name for name in names if name not in measured.get("us", {})]:
+        raise SystemExit(f"Not measured: {'; '.join(failed)}.")
 
 
 if __name__ == "__main__":

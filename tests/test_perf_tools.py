@@ -6,6 +6,8 @@ import random
 import shutil
 import statistics
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -98,6 +100,16 @@ def test_models_take_turns_until_two_percent_is_real(monkeypatch):
         assert ratios["backend"] == [0.9] * 20 and len(ratios["patched"]) in counts
         assert spread > 1 or abs(statistics.median(ratios["patched"]) - 0.98) < 0.02
         assert (models.error_of(ratios["patched"]) < 0.005) == (spread < 1)
+
+
+def test_a_model_that_fails_is_named_and_fails_the_run(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("sys.argv", ["models", "--match", "^BERT", "--output", str(tmp_path)])
+    monkeypatch.setattr(results, "require_gpu", lambda: None)
+    monkeypatch.setattr(models, "prepare", lambda name, verbose: 1 / 0)
+    with ThreadPoolExecutor() as pool, pytest.raises(SystemExit, match="Not measured: BERT"):
+        monkeypatch.setattr(models, "workers", lambda count: nullcontext(pool.submit))
+        models.main()
+    assert "BERT failed: ZeroDivisionError" in capsys.readouterr().out and not any(tmp_path.iterdir())
 
 
 def test_the_first_releases_results_for_models_still_open():
