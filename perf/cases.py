@@ -152,9 +152,8 @@ AWKWARD = [
     *cases("channels_bwd", (128 * 56 * 56, 96), (128 * 28 * 28, 384), (128 * 24 * 24, 768)),
 ]
 
-# No tiling rule had been drawn from these widths when their race was recorded. The rules for odd widths now cite 3001,
-# so replace it before recording again.
-HELD_OUT_WIDTHS = [320, 1600, 1920, 3001, 4352, 5632, 9216, 14336, 24576]
+# No tiling rule was drawn from these widths. Replace any that a rule comes to cite.
+HELD_OUT_WIDTHS = [320, 1600, 1920, 2777, 4352, 5632, 9216, 14336, 24576]
 HELD_OUT = [
     *(Case("rms", 8, width) for width in HELD_OUT_WIDTHS),
     *(Case(op, 2**26 // width, width) for op in ("rms", "ln", "rms_bwd", "ln_bwd") for width in HELD_OUT_WIDTHS),
