@@ -287,3 +287,15 @@ def test_keep_16_bit(device):
     with torch.autocast(device, BF16):
         for each in (ours, copy.deepcopy(ours), torch.compile(ours, backend="eager", fullgraph=True)):
             assert_same_maths(each(x), theirs(x).bfloat16())
+
+
+@pytest.mark.parametrize("choices", [(False, True), (True, False)], ids=str)
+def test_keep_16_bit_is_each_models_own_choice(device, choices):
+    theirs, x = nn.LayerNorm(WIDTH, device=device), randn(200, WIDTH, device=device, dtype=FP32)
+    models = {keep: copy.deepcopy(theirs) for keep in choices}
+    for keep, ours in models.items():
+        cutenorm.patch(ours, keep_16_bit=keep)
+        with torch.autocast(device, BF16):
+            assert ours(x).dtype == (BF16 if keep else FP32)
+            assert_same_maths(ours(x), theirs(x).to(BF16 if keep else FP32))
+            assert runs_ours(ours(x))

@@ -25,7 +25,7 @@ class ModuleState(Surroundings):
     """It holds the module weakly, so that deleting a model frees its memory at once."""
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
-        self.module, self.names, self.obstacle = weakref.ref(module), set[str](), ""
+        self.module, self.forward, self.names, self.obstacle = weakref.ref(module), forward, set[str](), ""
         super().__init__(MethodType(forward, module))
         for child in list(module.modules())[1:]:
             self.settings += [(hooks.__len__, 0) for hooks in hook_tables(child) if not hooks]
@@ -66,7 +66,7 @@ class ModuleState(Surroundings):
         """Equal for modules that compute the same from their tensors."""
         objects = [type(value) if isinstance(value, nn.Module) else id(value) for _, value in self.objects]
         settings = [(type(value), value) for _, value in self.settings]
-        return type(self.module()), *settings, *objects, *self.tensor_names
+        return type(self.module()), self.forward, *settings, *objects, *self.tensor_names
 
     def with_tensors(self, given: list[Tensor]) -> list[Tensor] | None:
         """The call's tensors and then the module's; or None if the module has changed. It runs at every call."""

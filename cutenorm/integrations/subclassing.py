@@ -29,6 +29,7 @@ def narrowed(y: Any) -> Any:
     return y
 
 
+@cache  # modules share their traces only if they share this function
 def with_16_bit_output(forward: Callable[..., Any]) -> Callable[..., Any]:
     return wraps(forward)(lambda *arguments, **keywords: narrowed(forward(*arguments, **keywords)))
 
