@@ -299,3 +299,18 @@ def test_keep_16_bit_is_each_models_own_choice(device, choices):
             assert ours(x).dtype == (BF16 if keep else FP32)
             assert_same_maths(ours(x), theirs(x).to(BF16 if keep else FP32))
             assert runs_ours(ours(x))
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_keep_16_bit_follows_the_last_call_under_a_wrappers_subclass(device, first):
+    ours, x = nn.LayerNorm(WIDTH, device=device), randn(200, WIDTH, device=device, dtype=FP32)
+    cutenorm.patch(ours, keep_16_bit=first)
+    ours.__class__ = type("Sharded", (type(ours),), {})  # as fully_shard does
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    with torch.autocast(device, BF16):
+        for keep in (not first, first):
+            cutenorm.unpatch(ours)
+            assert ours(x).dtype == compiled(x).dtype == FP32 and not runs_ours(ours(x))
+            cutenorm.patch(ours, keep_16_bit=keep)
+            assert ours(x).dtype == compiled(x).dtype == copy.deepcopy(ours)(x).dtype == (BF16 if keep else FP32)
+            assert runs_ours(ours(x))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .stand_in import StandIn
 
 ORIGINAL = "_cutenorm_original"  # a patched class's attribute
+KEEPS_16_BIT = "_cutenorm_keeps_16_bit"  # another, which a module overrides once its class can no longer change
 # By the module's id, so that nothing of ours is copied or pickled with it. None runs the original forward.
 stand_ins: dict[int, StandIn | None] = {}
 
@@ -34,18 +35,17 @@ def with_16_bit_output(forward: Callable[..., Any]) -> Callable[..., Any]:
     return wraps(forward)(lambda *arguments, **keywords: narrowed(forward(*arguments, **keywords)))
 
 
-def patched_forward(original: Any, wrapped: Callable[..., Any], keep_16_bit: bool) -> Callable[..., Any]:
-    own_forward = with_16_bit_output(wrapped) if keep_16_bit else wrapped
+def patched_forward(original: Any, wrapped: Callable[..., Any]) -> Callable[..., Any]:
     is_compiling, find_stand_in, identity = torch.compiler.is_compiling, stand_ins.get, id
 
     def first_stand_in(module: nn.Module) -> StandIn | None:
         if id(module) not in stand_ins:
-            set_stand_in(module, StandIn(own_forward))
+            set_stand_in(module, StandIn(with_16_bit_output(wrapped) if getattr(module, KEEPS_16_BIT) else wrapped))
         return stand_ins[id(module)]
 
-    def unpatched(*arguments: Any, **keywords: Any) -> Any:
-        y = original.forward(*arguments, **keywords)
-        return narrowed(y) if keep_16_bit else y
+    def unpatched(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        y = original.forward(self, *arguments, **keywords)
+        return narrowed(y) if getattr(self, KEEPS_16_BIT) else y
 
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         # Another library may have changed the class since.
@@ -58,7 +58,7 @@ def patched_forward(original: Any, wrapped: Callable[..., Any], keep_16_bit: boo
     # original's source, and looks its names up in this function's globals.
     their_globals = getattr(wrapped, "__globals__", globals())
     made: Any = FunctionType(forward.__code__.replace(), their_globals, closure=forward.__closure__)
-    made.cutenorm_stands_in = own_forward
+    made.cutenorm_stands_in = wrapped
     return wraps(wrapped)(made)
 
 
@@ -84,8 +84,8 @@ def subclass_for(original: Any, forward: Callable[..., Any], keep_16_bit: bool) 
             return new_patched, (original, True) if keep_16_bit else (original,), *rest
         return original if make is type(self) else make, arguments, *rest
 
-    members = {"forward": patched_forward(original, forward, keep_16_bit), "__reduce_ex__": reduce, ORIGINAL: original}
-    members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members = {"forward": patched_forward(original, forward), "__reduce_ex__": reduce, ORIGINAL: original}
+    members |= {"__module__": original.__module__, "__qualname__": original.__qualname__, KEEPS_16_BIT: keep_16_bit}
     return new_class(original.__name__, (Unregistered, original), exec_body=lambda body: body.update(members))
 
 
@@ -104,12 +104,14 @@ def change_class(module: nn.Module, kind: Any) -> None:
 def attach(module: nn.Module, stand_in: StandIn, keep_16_bit: bool) -> None:
     if not hasattr(type(module), ORIGINAL):
         change_class(module, patched_class(type(module), keep_16_bit))
+    if getattr(module, KEEPS_16_BIT) != keep_16_bit:
+        setattr(module, KEEPS_16_BIT, keep_16_bit)
     set_stand_in(module, stand_in)
 
 
 def own_forward_of(module: nn.Module, keep_16_bit: bool) -> Callable[..., Any]:
-    forward = type(module).forward
-    return getattr(forward, "cutenorm_stands_in", None) or (with_16_bit_output(forward) if keep_16_bit else forward)
+    forward = getattr(type(module).forward, "cutenorm_stands_in", type(module).forward)
+    return with_16_bit_output(forward) if keep_16_bit else forward
 
 
 def detach(module: nn.Module) -> None:
@@ -117,3 +119,5 @@ def detach(module: nn.Module) -> None:
     if hasattr(type(module), ORIGINAL):
         set_stand_in(module, None)
         change_class(module, vars(type(module)).get(ORIGINAL, type(module)))
+        if getattr(module, KEEPS_16_BIT, False):
+            setattr(module, KEEPS_16_BIT, False)
