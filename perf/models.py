@@ -77,7 +77,9 @@ def warm_time(step: Step, count: int) -> float:
 
 def wall_times(steps: dict[str, Step]) -> list[Turn]:
     """The ways take turns. Each goes on, with its rival, until its ratio is certain enough or the time is up."""
-    counts = {name: max(1, round(TURN_US / wall_time(step, 1))) for name, step in steps.items()}
+    # A way takes its rival's count, since steps in a row share one wait for the GPU and so each reads shorter.
+    rivals = {name: max(1, round(TURN_US / wall_time(step, 1))) for name, step in steps.items() if name not in RIVALS}
+    counts = {name: rivals[RIVALS.get(name, name)] for name in steps}
     turns, running, spent = list[Turn](), list(steps), 0.0
     while running:
         random.shuffle(running)  # a card's clock depends on what ran just before

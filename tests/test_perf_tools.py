@@ -102,6 +102,13 @@ def test_models_take_turns_until_two_percent_is_real(monkeypatch):
         assert (models.error_of(ratios["patched"]) < 0.005) == (spread < 1)
 
 
+def test_a_way_takes_as_many_steps_a_turn_as_its_rival(monkeypatch):
+    """These two lie on either side of the time at which a turn goes from two steps to one."""
+    monkeypatch.setattr(models, "wall_time", lambda step, count: step() + 600 / count)
+    turns = models.wall_times({"Inductor": lambda: 9.3e3, "backend": lambda: 9.5e3})
+    assert models.ratios_of(turns)["backend"] == [9.8e3 / 9.6e3] * 20
+
+
 def test_a_model_that_fails_is_named_and_fails_the_run(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("sys.argv", ["models", "--match", "^BERT", "--output", str(tmp_path)])
     monkeypatch.setattr(results, "require_gpu", lambda: None)
