@@ -1,5 +1,7 @@
 """LayerNorm, RMSNorm and GroupNorm at the speed of a copy, in the CuTe DSL, as torch ops."""
 
+import sys
+
 from . import flashinfer, nn, public_ops, released_ops  # noqa: F401  (the last two register torch.ops.cutenorm.*)
 from .channel_groups import group_norm
 from .formula.text import FormulaError
@@ -9,6 +11,7 @@ from .integrations.backend_name import register_backend_name
 from .integrations.patching import patch, unpatch
 from .named_functions import add_layernorm, add_rmsnorm, layernorm, native_layer_norm, rmsnorm
 from .ops.matrix_swap import transpose
+from .public_names import publish, restore_former_modules
 from .quantising import add_layernorm_quant, add_rmsnorm_quant, layernorm_quant, quantise, rmsnorm_quant
 from .rope import qk_norm_rope
 from .runtime.bundle import BundleError
@@ -39,4 +42,6 @@ __all__ = [
     "unpatch",
 ]
 
+publish(sys.modules[__name__])
+restore_former_modules()
 register_backend_name()

@@ -164,6 +164,11 @@ class GroupSpec:
             buffers += [totals, totals * self.tiling.cluster]
         return sum(-(-size // 128) * 128 for size in buffers)
 
+    @property
+    def spread_bytes(self) -> int:
+        """All the shared memory of a kernel that runs one pass, whose stash is a ring."""
+        return self.shared_bytes + (self.tiling.ahead + 1) * self.tiling.batch * self.stash_bytes
+
     def parameters(self) -> list[Parameter]:
         integers = [operand.name for operand in self.operands] + [f"states{index}" for index in self.state_lists]
         integers += [

@@ -158,6 +158,11 @@ class Target:
     throttled: bool
 
     @property
+    def is_tuned(self) -> bool:
+        """Whether tilings have been timed on it. Elsewhere they leave registers to spare, since a spill costs more."""
+        return self.throttled
+
+    @property
     def fp4_convert(self) -> bool:
         """The instruction exists only in the `a` form of the architecture, whose cubins run on no other."""
         return int(self.arch.removeprefix("sm_")) >= 100

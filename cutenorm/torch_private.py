@@ -161,5 +161,5 @@ def inductor(name: str) -> Any:
 
 
 def compile_with_inductor(module: Any, example_inputs: list[Any], mode: str | None, options: dict[str, Any]) -> Any:
-    mode_options = required(f"{INDUCTOR}:list_mode_options")(mode) if mode else {}
-    return required(f"{INDUCTOR}:compile")(module, example_inputs, mode_options | options)
+    """Takes `mode` and `options` as torch.compile does for its own backend."""
+    return required("torch:_TorchCompileInductorWrapper")(mode, options, None)(module, example_inputs)

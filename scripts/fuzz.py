@@ -33,14 +33,15 @@ def quantised_results(call: SeededCall, outputs: Sequence[Tensor], y: Expected) 
     return [*results, ("q", q, Expected(codes, y.margin / scale + codes.abs() * 2**-22))]
 
 
-def check(call: SeededCall, device: str) -> None:
+def check(call: SeededCall, device: str, gradients: bool = True) -> None:
     inputs, keywords = call.inputs(device), call.keywords()
     is_drop_in, is_quantised = "." in call.function, call.function.endswith("_quant")
     tensors = {"x" if name == "input" else name: each.clone() for name, each in inputs.items() if name != "out"}
     written = [] if not is_drop_in else ["out"] if "out" in inputs else ["input", "residual"]
     before = {name: memory_of(tensor).clone() for name, tensor in inputs.items()}
     old_values = {name: inputs[name].clone() for name in written}
-    trained = [name for index, name in enumerate(inputs) if not (is_drop_in or is_quantised) and call.seed % 7 != index]
+    trains = gradients and not (is_drop_in or is_quantised)
+    trained = [name for index, name in enumerate(inputs) if trains and call.seed % 7 != index]
 
     with guarded_allocations():
         outputs = call.outputs({name: each.requires_grad_(name in trained) for name, each in inputs.items()})

@@ -42,11 +42,14 @@ def check_groups(call: SeededCall, device: str) -> None:
     options = {name: keywords[name] for name in ("activation", "weight_offset") if name in keywords}
     copies = {name: each.contiguous() for name, each in (inputs | {"dy": dy}).items()}
     expected = expected_in_groups(copies, keywords["num_groups"], Reference(True, 1e-5, **options))
+    pick = random.Random(call.seed)
+    trained = pick.sample(list(inputs), pick.choice([len(inputs), pick.randint(1, len(inputs))]))
     with guarded_allocations():
-        keywords |= {name: each.requires_grad_() for name, each in inputs.items()}
-        y = cutenorm.group_norm(**keywords)
-        gradients = torch.autograd.grad(y, list(inputs.values()), dy)
-    for name, result in zip(["y", *(f"d{name}" for name in inputs)], [y, *gradients], strict=True):
+        y = cutenorm.group_norm(
+            **keywords, **{name: each.requires_grad_(name in trained) for name, each in inputs.items()}
+        )
+        gradients = torch.autograd.grad(y, [inputs[name] for name in trained], dy)
+    for name, result in zip(["y", *(f"d{name}" for name in trained)], [y, *gradients], strict=True):
         require_contract(name, result, expected[name])
     for name, tensor in inputs.items():
         require(torch.equal(memory_of(tensor), before[name]), f"memory in or round {name} was changed")

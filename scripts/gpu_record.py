@@ -24,7 +24,17 @@ RECORD = ROOT / "tests/gpu-record.json"
 
 def run_tests(marks: str, processes: int) -> Counter[str]:
     with tempfile.NamedTemporaryFile(suffix=".xml") as report:
-        command = [sys.executable, "-m", "pytest", "-q", "-m", marks, f"-n{processes}", f"--junitxml={report.name}"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--long",
+            "-m",
+            marks,
+            f"-n{processes}",
+            f"--junitxml={report.name}",
+        ]
         command += ["--dist=worksteal"] * (processes > 0)  # a few tests take a hundred times as long as most
         if subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode:
             raise SystemExit("A test failed, so no record is written.")
@@ -46,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     with ThreadPoolExecutor() as pool:  # the huge tests need most of the GPU's memory, and these two jobs little
         sanitizers, slow = pool.submit(run_sanitizers), pool.submit(run_tests, "gpu and slow", arguments.workers // 2)
         tests = run_tests("huge", 0)
-        tests.update(run_tests("gpu and not huge and not slow", arguments.workers))
+        tests.update(run_tests("(gpu and not huge and not slow) or (long and not gpu)", arguments.workers))
     tests.update(slow.result())
     record = {
         "source": package_hash(),
@@ -74,7 +84,7 @@ def status(arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    record = commands.add_parser("run", help="run the GPU tests and the sanitizers")
+    record = commands.add_parser("run", help="run the GPU tests, the long checks and the sanitizers")
     record.add_argument("--workers", type=int, default=min(12, os.cpu_count() or 1))
     record.add_argument("--output", type=Path, default=RECORD)
     record.set_defaults(command=run)

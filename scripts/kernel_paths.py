@@ -1,12 +1,13 @@
-"""Small calls that between them take every path through the kernels. sanitize.sh runs them, and CI compiles them.
+"""Small calls that between them take every path through the kernels. sanitize.sh runs them, and CI interprets them.
 
 To check another build of the DSL on a GPU host that lacks it, write a bundle with `--bundle`, and run this there with
 CUTENORM_BUNDLE set.
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ from cutenorm.tiling import Variant
 from cutenorm.tuning import row_count_samples
 from perf.results import current_target, require_gpu
 
-FP32 = torch.float32
+New = Callable[..., Tensor]  # makes a random tensor from its sizes and a dtype
+Paths = dict[str, Callable[[], Any]]
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 MOST_DIFFERENCE = 2**-8  # half a step of bf16, although few elements differ at all
 
 
@@ -49,106 +52,139 @@ def in_place(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tenso
     return x, residual
 
 
-def rotations(new: Callable[..., Tensor]) -> Iterator[Callable[[], Any]]:
+def rotations(new: New) -> Paths:
     """Partners in one thread, in one warp and in another; parts of a head; and positions outside the table."""
-    for tokens, head, size, options in (
-        (700, 128, 128, dict[str, Any]()),
-        (5, 96, 24, {"interleaved": True, "rotary_dim": 48, "rotary_offset": 48, "center": True}),
-        (5, 66, 66, {"across_heads": True}),
-    ):
-        shape = head * 8 if options.get("across_heads") else head
+
+    def trained(tokens: int, head: int, size: int, **options: Any) -> Any:
+        width = head * 8 if options.get("across_heads") else head
         norm = partial(cutenorm.qk_norm_rope, cos=new(tokens, size), sin=new(tokens, size), **options)
-        yield partial(train, norm, new(tokens, 8, head), new(tokens, 8, head), new(shape), new(shape))
-    q, k, table = new(6, 4, 64), new(6, 2, 64), new(4, 32)
-    positions = torch.tensor([0, 3, -1, 4, 2**40, 1]).to(q.device)
-    yield partial(cutenorm.qk_norm_rope, q, k, new(64), None, table, table, positions=positions, inplace=True)
+        return train(norm, new(tokens, 8, head), new(tokens, 8, head), new(width), new(width))
+
+    def looked_up() -> Any:
+        q, k, table = new(6, 4, 64), new(6, 2, 64), new(4, 32)
+        positions = torch.tensor([0, 3, -1, 4, 2**40, 1]).to(q.device)
+        return cutenorm.qk_norm_rope(q, k, new(64), None, table, table, positions=positions, inplace=True)
+
+    return {
+        "rope in a warp": partial(trained, 700, 128, 128),
+        "rope in a thread": partial(trained, 5, 96, 24, interleaved=True, rotary_dim=48, rotary_offset=48, center=True),
+        "rope in a block": partial(trained, 5, 66, 66, across_heads=True),
+        "rope in place, by position": looked_up,
+    }
 
 
-def group_norms(new: Callable[..., Tensor]) -> Iterator[Callable[[], Any]]:
-    """In a block, in a cluster and in two passes; with pixels that no vector divides; and with many states to merge."""
-    for shape, groups, channels_last in (
-        ((2, 30, 7, 9), 3, False),
-        ((2, 80, 32, 32), 2, False),
-        ((1, 40, 48, 40), 4, True),
-        ((1, 4, 400, 400), 1, False),
-        ((1, 128, 131, 90), 64, True),
-    ):
+def group_norms(new: New) -> Paths:
+    def trained(shape: tuple[int, ...], groups: int, channels_last: bool) -> Any:
         x = new(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else new(*shape)
         parameters = {"weight": new(shape[1]), "bias": new(shape[1]), "pre_bias": new(*shape[:2])}
-        yield partial(train, partial(cutenorm.group_norm, num_groups=groups, activation="silu"), x, **parameters)
+        return train(partial(cutenorm.group_norm, num_groups=groups, activation="silu"), x, **parameters)
+
+    return {
+        "groups of odd size": partial(trained, (2, 30, 7, 9), 3, False),
+        "groups in a cluster": partial(trained, (2, 80, 32, 32), 2, False),
+        "groups, channels last": partial(trained, (1, 40, 48, 40), 4, True),
+        "groups in two passes": partial(trained, (1, 4, 400, 400), 1, False),
+        "groups with many states": partial(trained, (1, 128, 131, 90), 64, True),
+    }
 
 
-def block_scales(new: Callable[..., Tensor]) -> Iterator[Callable[[], Any]]:
+def quantised(new: New) -> Paths:
     """Packed codes in vectors and one by one; swizzled tiles with padding on both sides; and two layouts at once."""
-    yield partial(cutenorm.quantise, new(130, 96), scale="nvfp4", swizzled=True, global_scale=3.0)
-    yield partial(cutenorm.quantise, new(5, 2048, dtype=FP32), scale="mxfp4")
-    yield partial(cutenorm.quantise, new(3, 2**16), scale="mxfp8", swizzled=True)
-    yield partial(cutenorm.quantise, new(7, 192), scale="block", block_size=64, scale_ub=1.5)
-    codes = new(40, 513).to(torch.uint8)[:, 1:]
-    tensors = new(40, 1024), new(40, 1024), new(1024), codes
-    yield partial(cutenorm.flashinfer.add_rmsnorm_fp4quant, *tensors, output_both_sf_layouts=True)
+
+    def normalised(width: int, scale: Any, dtype: torch.dtype) -> Any:
+        return cutenorm.rmsnorm_quant(new(3, width), new(width), scale=scale, dtype=dtype)
+
+    def two_layouts() -> Any:
+        tensors = new(40, 1024), new(40, 1024), new(1024), new(40, 513).to(torch.uint8)[:, 1:]
+        return cutenorm.flashinfer.add_rmsnorm_fp4quant(*tensors, output_both_sf_layouts=True)
+
+    return {
+        "quantised, token, int8": partial(normalised, 4097, "token", torch.int8),
+        "quantised, token, float8_e5m2": partial(normalised, 2**16, "token", torch.float8_e5m2),
+        "quantised, block": partial(normalised, 384, "block", torch.float8_e4m3fn),
+        "quantised, static": partial(normalised, 64, 0.1, torch.int8),
+        "nvfp4, swizzled": lambda: cutenorm.quantise(new(130, 96), scale="nvfp4", swizzled=True, global_scale=3.0),
+        "mxfp4": lambda: cutenorm.quantise(new(5, 2048, dtype=FP32), scale="mxfp4"),
+        "mxfp8, swizzled": lambda: cutenorm.quantise(new(3, 2**16), scale="mxfp8", swizzled=True),
+        "bounded blocks": lambda: cutenorm.quantise(new(7, 192), scale="block", block_size=64, scale_ub=1.5),
+        "nvfp4 in two layouts": two_layouts,
+    }
 
 
-def calls(device: str) -> Iterator[Callable[[], Any]]:
+def widths(new: New) -> Paths:
+    """Rows in part of a warp, in a few and in many warps, in a cluster, and streamed; whole vectors and not."""
+
+    def layer(rows: int, width: int) -> Any:
+        return train(cutenorm.layernorm, new(rows, width), new(width, dtype=FP32), new(width, dtype=FP32))
+
+    def rms(rows: int, width: int, dtype: torch.dtype = BF16) -> Any:
+        return train(cutenorm.rmsnorm, new(rows, width, dtype=dtype), new(width))
+
+    shapes = [(70, 3), (70, 111), (700, 1152), (5, 4097), (3, 16384), (3, 18432), (3, 2**16 + 1), (3, 2**17)]
+    found: Paths = {f"layer {width}": partial(layer, rows, width) for rows, width in (*shapes, (2, 2**18 + 9))}
+    for width in (128, 4096):
+        for count, rows in zip(("few", "many"), row_count_samples(width), strict=True):
+            found[f"rms, {count} rows of {width}"] = partial(rms, rows + 3, width)
+    return found | {"rms, streamed": partial(rms, 2, 2**18 + 8, FP32)}
+
+
+def layouts(new: New) -> Paths:
+    def channels(shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+        return train(cutenorm.layernorm, new(*shape, dtype=dtype), new(shape[1]), new(shape[1]), dim=1)
+
+    def transposed(height: int, width: int, dtype: torch.dtype) -> Any:
+        return cutenorm.transpose(new(2, height, width, dtype=dtype))
+
+    found: Paths = {
+        "misaligned": lambda: train(cutenorm.rmsnorm, new(9 * 1024 + 1)[1:].view(9, 1024), new(1025)[1:]),
+        "every other column": lambda: train(cutenorm.rmsnorm, new(9, 512)[:, ::2], new(256)),
+        "channels": partial(channels, (2, 96, 70), BF16),
+        "channels, odd": partial(channels, (2, 771, 49), BF16),
+        "channels, float32": partial(channels, (2, 384, 40), FP32),
+        "through a transposed copy": lambda: train(cutenorm.rmsnorm, new(8192, 24), new(8192), dim=0),
+        "in place": lambda: in_place(new(5, 1001), new(5, 1001), new(1001)),
+    }
+    for dtype, (height, width) in product((torch.int8, FP16, FP32), ((160, 144), (167, 131))):
+        found[f"transpose {height}x{width}, {dtype}"] = partial(transposed, height, width, dtype)
+    return found
+
+
+def neighbours(new: New) -> Paths:
+    add = partial(train, cutenorm.add_layernorm)
+
+    def chained(rows: int, width: int) -> Any:
+        """It has sums along rows and over them, of columns and of single numbers."""
+        streams = new(2, rows, width), new(2, rows, width)
+        return train(two_norms, *streams, new(width), new(2, rows, 1), new(2, 1, 1, dtype=FP32))
+
+    return {
+        "add, in several waves": lambda: train(cutenorm.add_rmsnorm, new(1300, 4096), new(1300, 4096), new(4096)),
+        "add, mixed dtypes": lambda: add(new(9, 777), new(9, 777, dtype=FP32), new(777), new(777)),
+        "add, broadcast": lambda: add(new(9, 5, 128), new(9, 5, 128), new(5, 128), new(9, 1, 128), gate=new(9, 5, 128)),
+        "add, scaled, with GELU": lambda: add(new(9, 264), new(9, 264), new(264), x_scale=new(264), activation="gelu"),
+        "gate first": lambda: train(
+            cutenorm.rmsnorm, new(9, 2048, dtype=FP16), new(2048), gate=new(9, 2048), gate_first=True, round_to=FP16
+        ),
+        "two norms": partial(chained, 40, 256),
+        "two wide norms": partial(chained, 3, 16392),
+        "parameters for each row": lambda: train(cutenorm.layernorm, new(7, 512), new(7, 512), new(7, 512)),
+    }
+
+
+def paths(device: str) -> Paths:
+    """Returns the calls by name. Their inputs depend only on the order in which the calls are made."""
     generator = torch.Generator().manual_seed(0)
 
-    def new(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    def new(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
         return torch.randn(shape, generator=generator).to(dtype).to(device)
 
-    rms, layer, add = (partial(train, norm) for norm in (cutenorm.rmsnorm, cutenorm.layernorm, cutenorm.add_layernorm))
-    # Rows in part of a warp, in a few and in many warps, in a cluster, and streamed; whole vectors and not.
-    for rows, width in (
-        (70, 3),
-        (70, 111),
-        (700, 1152),
-        (5, 4097),
-        (3, 16384),
-        (3, 18432),
-        (3, 2**16 + 1),
-        (3, 2**17),
-        (2, 2**18 + 9),
-    ):
-        yield partial(layer, new(rows, width), new(width, dtype=FP32), new(width, dtype=FP32))
-    for width in (128, 4096):
-        yield from (partial(rms, new(rows + 3, width), new(width)) for rows in row_count_samples(width))
-    yield partial(train, cutenorm.add_rmsnorm, new(1300, 4096), new(1300, 4096), new(4096))  # several waves
-    yield partial(rms, new(2, 2**18 + 8, dtype=FP32), new(2**18 + 8))
-    yield partial(rms, new(9 * 1024 + 1)[1:].view(9, 1024), new(1025)[1:])
-    yield partial(rms, new(9, 512)[:, ::2], new(256))
-    yield partial(add, new(9, 777), new(9, 777, dtype=FP32), new(777), new(777))
-    yield partial(add, new(9, 5, 128), new(9, 5, 128), new(5, 128), new(9, 1, 128), gate=new(9, 5, 128))
-    yield partial(
-        rms, new(9, 2048, dtype=torch.float16), new(2048), gate=new(9, 2048), gate_first=True, round_to=torch.float16
-    )
-    for shape, dtype in (((2, 96, 70), torch.bfloat16), ((2, 771, 49), torch.bfloat16), ((2, 384, 40), FP32)):
-        yield partial(layer, new(*shape, dtype=dtype), new(shape[1]), new(shape[1]), dim=1)
-    for scale, width, dtype in (
-        ("token", 4097, torch.int8),
-        ("token", 2**16, torch.float8_e5m2),
-        ("block", 384, torch.float8_e4m3fn),
-        (0.1, 64, torch.int8),
-    ):
-        yield partial(cutenorm.rmsnorm_quant, new(3, width), new(width), scale=scale, dtype=dtype)
-    yield partial(in_place, new(5, 1001), new(5, 1001), new(1001))
-    for rows, width in ((40, 256), (3, 16392)):  # sums along rows and over them, of columns and of single numbers
-        rows_like = [new(2, rows, width) for _ in range(2)]
-        yield partial(train, two_norms, *rows_like, new(width), new(2, rows, 1), new(2, 1, 1, dtype=FP32))
-    yield partial(add, new(9, 264), new(9, 264), new(264), x_scale=new(264), activation="gelu")
-    yield partial(layer, new(7, 512), new(7, 512), new(7, 512))  # parameters for each row, whose gradients need no sum
-    yield partial(rms, new(8192, 24), new(8192), dim=0)  # through a transposed copy
-    yield from rotations(new)
-    yield from group_norms(new)
-    yield from block_scales(new)
-    for dtype in (torch.int8, torch.float16, FP32):
-        yield from (
-            partial(cutenorm.transpose, new(2, height, width, dtype=dtype))
-            for height, width in ((160, 144), (167, 131))
-        )
+    families = (widths, layouts, neighbours, rotations, group_norms, quantised)
+    return {name: call for family in families for name, call in family(new).items()}
 
 
 def variants_for(target: Target) -> list[Variant]:
     with recording(target) as recorder:
-        for call in calls("meta"):
+        for call in paths("meta").values():
             call()
     return list(recorder.fastest)
 
@@ -178,10 +214,11 @@ def main() -> None:
     if arguments.compile:
         print(len(on_all_cores(sources.compiled, variants_for(current_target()))), "kernels")
         return
-    distances = [difference(ours(), theirs()) for ours, theirs in zip(calls("cuda"), calls("cpu"), strict=True)]
-    worst = f"{max(distances):.1e}, in call {distances.index(max(distances))}"
-    print(f"{len(distances)} calls ran, and differ from the CPU implementation by at most {worst}")
-    raise SystemExit(max(distances) > MOST_DIFFERENCE)
+    on_cpu = paths("cpu")
+    distances = {name: difference(call(), on_cpu[name]()) for name, call in paths("cuda").items()}
+    worst = max(distances, key=distances.__getitem__)
+    print(f"{len(distances)} calls differ from the CPU implementation by at most {distances[worst]:.1e} ({worst})")
+    raise SystemExit(distances[worst] > MOST_DIFFERENCE)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
-"""Calls of the public functions, as plain data: the fuzzer draws them, and tests/data/outputs_0.1.jsonl stores some."""
+"""Calls of the public functions, as plain data: the fuzzer draws them, and tests/data/calls_0.1.jsonl stores some."""
 
-import hashlib
 import math
 import random
 from dataclasses import dataclass, field
@@ -71,13 +70,6 @@ class SeededCall:
         if results is None:  # it works in place
             return list(inputs.values())
         return [results] if isinstance(results, Tensor) else list(results)
-
-    def digest(self, device: str) -> str:
-        """Of the outputs' bits."""
-        digest = hashlib.sha256()
-        for output in self.outputs(self.inputs(device)):
-            digest.update(output.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
-        return digest.hexdigest()[:16]
 
 
 def draw_shape(pick: random.Random, multiple: int) -> list[int]:

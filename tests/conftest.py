@@ -1,11 +1,36 @@
+from collections import Counter
+
 import pytest
 import torch
 
+REASONS = {"gpu": "need a CUDA GPU", "long": "are long checks, which --long runs"}
 
-def pytest_collection_modifyitems(items):
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the long checks")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With a GPU, a test of both devices is long only on the CPU."""
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if item.get_closest_marker("gpu"):
+            if not torch.cuda.is_available():
+                item.add_marker(pytest.mark.skip(reason=REASONS["gpu"]))
+        elif item.get_closest_marker("long") and not config.getoption("long"):
+            item.add_marker(pytest.mark.skip(reason=REASONS["long"]))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(each.longrepr[2].removeprefix("Skipped: ") for each in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"Skipped {count} {'that ' if reason in REASONS.values() else 'with: '}{reason}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_report_teststatus(report):
+    """Thousands of skipped tests would bury the progress of the others."""
+    category, letter, word = yield
+    return category, "" if report.skipped else letter, word
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 
 import cutenorm
@@ -17,6 +18,11 @@ from scripts.seeded_calls import laid_out as laid_out
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPES = [BF16, FP16, FP32]
 ROOT = Path(__file__).parent.parent
+
+
+def long_except(quick, values):
+    """Returns `values` as a test's parameters, of which those outside `quick` run only with --long."""
+    return [pytest.param(each, marks=() if each in quick else pytest.mark.long) for each in values]
 
 
 def randn(*shape, device, dtype=BF16, grad=False):
@@ -32,6 +38,23 @@ def assert_same_bits(ours, theirs):
         assert (own.dtype, own.shape) == (other.dtype, other.shape)
         own, other = (each.view(torch.uint8) if each.element_size() == 1 else each for each in (own, other))
         assert torch.equal(own.cpu(), other.cpu())
+
+
+def assert_same_results(ours, theirs):
+    """Compares two implementations of one formula, element by element.
+
+    They sum in other orders, so a rounding inside the formula now and then goes the other way.
+    """
+    ours, theirs = ([each] if isinstance(each, torch.Tensor) else each for each in (ours, theirs))
+    for index, (own, other) in enumerate(zip(ours, theirs, strict=True)):
+        assert (own.dtype, own.shape) == (other.dtype, other.shape)
+        if own.element_size() == 1:
+            assert (own.view(torch.uint8) != other.view(torch.uint8)).float().mean() < 2e-3, f"result {index}"
+            continue
+        own, other = own.detach().double(), other.detach().double()
+        error, size = (own - other).abs(), other.square().mean().sqrt()
+        assert error.norm() <= 2**-10 * other.norm(), f"result {index}"
+        assert (error <= 2**-6 * (other.abs() + size)).all(), f"result {index}"
 
 
 def call(center, tensors, eps=1e-5, **options):

@@ -217,6 +217,7 @@ def test_a_layer_takes_three_launches(device, kind, patched):
     assert [len(formula.parts) for formula in formulas] == [2, 1, 1] * 2  # the very first norm joins the embedding
 
 
+@pytest.mark.long
 def test_all_layers_read_one_copy_of_the_rotary_tables(device):
     config = transformers.Qwen3Config(**SIZES, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
     model, tokens = transformers.AutoModel.from_config(config).to(device), torch.randint(100, (2, 9), device=device)
@@ -285,6 +286,7 @@ def test_the_log_says_what_was_fused_and_why_not_more(caplog):
     assert "add, layer_norm" in fused and "matmul needs its result" in fused and "fewer bytes" in left
 
 
+@pytest.mark.long
 def test_a_formula_whose_kernel_spills_is_left(monkeypatch, caplog):
     monkeypatch.setattr(backend, "target_of", lambda device: Target.named("sm_90"))
 
@@ -310,5 +312,6 @@ def test_a_block_through_inductor_launches_our_kernel_alone():
 
 
 @pytest.mark.parametrize("imports", ["torch._dynamo, cutenorm", "cutenorm, torch._dynamo"])
+@pytest.mark.long
 def test_the_name_is_known_in_either_order_of_imports(imports):
     assert "True" in python(f"import {imports}; print(callable(torch._dynamo.lookup_backend('cutenorm')))")

@@ -21,7 +21,7 @@ from cutenorm.runtime.device import Card
 from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
 
-from .helpers import BF16, FP32, LAYOUTS, check, inputs, laid_out, python, randn
+from .helpers import BF16, FP32, LAYOUTS, check, inputs, laid_out, long_except, python, randn
 
 HOPPER = Target.named("sm_90")
 NO_COMPILER = "import sys; sys.modules.update(cutlass=None, tabulate=None); import torch, cutenorm\n"
@@ -56,7 +56,7 @@ def rewritten(bundle, path, change):
     return path
 
 
-@pytest.mark.parametrize("width", [128, 4096, 1001])
+@pytest.mark.parametrize("width", long_except([4096], [128, 4096, 1001]))
 def test_a_bundle_serves_any_row_count_strides_and_alignment(width):
     held, pick = (
         set(variants_for(HOPPER, [width], ["bfloat16"], parser().parse_args(["compile", "--training"]))),
@@ -174,6 +174,11 @@ DAMAGE = {
     "checksum does not match": lambda name, data: data[:-1] + b"?" if name.endswith(".kernel") else data,
     "built from kernel source 0123": lambda name, data: data.replace(b'"source": "', b'"source": "0123'),
     "has bundle format 2": lambda name, data: data.replace(b'"format": 1', b'"format": 2'),
+    "'kernels' in manifest.json is no list": lambda name, data: data.replace(b'"kernels": [', b'"kernels": 3, "_": ['),
+    "is no list of names": lambda name, data: data.replace(b'"kernels": [', b'"kernels": [[], '),
+    "'cuda_major' in manifest.json is no int": lambda name, data: data.replace(
+        b'"cuda_major"', b'"_"', name.endswith("json")
+    ),
     "is damaged": lambda name, data: data[: len(data) // 2],
 }
 
@@ -192,6 +197,7 @@ def test_a_truncated_or_absent_bundle(bundle, tmp_path):
             Bundle(tmp_path / name)
 
 
+@pytest.mark.long
 def test_the_main_job():
     output = python(None, "-m", "cutenorm")
     assert output.startswith("cutenorm works on") and output.count("against float64: ok") == 3
@@ -210,6 +216,7 @@ def test_a_bundle_says_which_driver_it_needs(bundle):
     )
 
 
+@pytest.mark.long
 def test_two_writers_of_one_bundle_leave_a_whole_one(tmp_path):
     variants = variants_for(HOPPER, [64], ["bfloat16"], parser().parse_args(["compile"]))
 

@@ -20,7 +20,6 @@ from cutenorm.spec import Target
 from cutenorm.tuning import row_count_samples
 from perf.cases import Case
 from perf.contenders import variants_of
-from scripts import kernel_paths
 
 from .helpers import BF16, FP32, finish, python, start_python
 
@@ -35,14 +34,6 @@ def forward_variant(rows=16, width=256):
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CUTENORM_CACHE_DIR", str(tmp_path))
     return cache.cache_folder()
-
-
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
-def test_every_path_compiles_and_fits(arch):
-    target = Target.named(arch)
-    for variant in kernel_paths.variants_for(target):
-        cubin = sources.compiled(variant)
-        assert cubin.image.startswith(b"\x7fELF") and cubin.shared_memory <= target.shared_memory
 
 
 @pytest.mark.parametrize("op", ["rms", "ln", "rms_bwd"])
@@ -108,6 +99,7 @@ def test_a_cache_that_cannot_be_written_costs_a_warning(tmp_path, monkeypatch):
         assert sources.compiled(forward_variant()).image
 
 
+@pytest.mark.long
 def test_eight_processes_on_one_cold_cache(empty_cache):
     code = """
         import torch, cutenorm

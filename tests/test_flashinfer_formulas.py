@@ -1,5 +1,6 @@
 """FlashInfer's gated, FP4, diffusion and video norms, against their formulas in float64."""
 
+import importlib
 import inspect
 import itertools
 import json
@@ -322,3 +323,10 @@ def test_a_bad_argument_is_named_before_anything_is_written(name, changed, messa
     with pytest.raises((TypeError, ValueError), match=message):
         getattr(flashinfer, name)(*arguments, **keywords | changed)
     assert_same_bits(arguments[:2], before)
+
+
+@pytest.mark.parametrize(("path", "count"), [("diffusion_ops", 4), ("cute_dsl", 2)])
+def test_flashinfers_other_import_paths(path, count):
+    module = importlib.import_module(f"cutenorm.flashinfer.{path}")
+    assert module is getattr(flashinfer, path) and len(module.__all__) == count
+    assert all(getattr(module, name) is getattr(flashinfer.norm, name) for name in module.__all__)

@@ -8,15 +8,17 @@ from cutenorm.runtime import unrolled
 from scripts import fuzz
 from scripts.seeded_calls import SeededCall, draw
 
+from .helpers import long_except
+
 PLAIN = SeededCall(3, "rmsnorm", {"x": [[3, 40], "bfloat16", "slice"]}, {"eps": 1e-5})
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", long_except(range(60), range(200)))
 def test_random_calls(device, seed):
     fuzz.check(draw(seed), device)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", long_except(range(15), range(40)))
 def test_random_group_norms(device, seed):
     fuzz.check_groups(fuzz.draw_groups(seed), device)
 

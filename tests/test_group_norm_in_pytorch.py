@@ -67,6 +67,7 @@ def test_the_module_is_torchs_under_autocast_too(device, affine):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.long
 def test_torchs_own_samples(device, dtype):
     samples = json.loads(python(OPINFO_SAMPLES).splitlines()[-1])
     assert len(samples) > 10
@@ -207,3 +208,24 @@ def test_fuse_traces_no_new_image_size(device, monkeypatch):
 def test_what_fuse_cannot_take_is_named(message, function):
     with pytest.raises(FusionError, match=message):
         fuse(function)(*tensors_for("cpu")[:2])
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "name"), [((1, 6, 1, 1), (6,), "input"), ((1, 6), (6,), "input"), ((2, 6, 3), (2, 6), "weight")]
+)
+def test_the_drop_in_refuses_what_torch_does(device, shape, weight, name):
+    x, weight = randn(*shape, device=device), randn(*weight, device=device)
+    cutenorm.nn.functional.group_norm(randn(2, *shape[1:], device=device), 6, weight.flatten()[:6])
+    with pytest.raises((ValueError, RuntimeError)) as refusal:
+        F.group_norm(x, 6, weight)
+    with pytest.raises(refusal.type, match=name):
+        cutenorm.nn.functional.group_norm(x, 6, weight)
+
+
+def test_a_group_norm_after_frozen_layers(device):
+    theirs, x = torch.nn.GroupNorm(2, 4, device=device), randn(3, 4, 5, 6, device=device, dtype=FP32)
+    gradients = [
+        torch.autograd.grad(norm(x), list(norm.parameters()), x.sin())
+        for norm in (cutenorm.nn.GroupNorm(2, 4, device=device), theirs)
+    ]
+    torch.testing.assert_close(*gradients)

@@ -267,3 +267,14 @@ def test_wide_column_major_rows_have_the_bits_of_dense_ones(device, shape, dtype
         }
         results = check(True, tensors | moved)
         assert torch.equal(results["y"], dense["y"]) and results["dx"].stride() == moved["x"].stride()
+
+
+@both_norms
+@pytest.mark.parametrize("width", [2, 5, 8, 16])
+def test_a_row_in_one_thread_has_the_same_bits_in_any_batch_and_layout(device, center, width):
+    """No shuffle holds such a row's reduction in place, so the compiler is free to move it among the stores."""
+    tensors = inputs(2**19 // width + 99, width, device, names=("x", "residual", "gate", "weight"))
+    whole = call(center, tensors, out_dtype=FP32)["y"]
+    for rows, layout in ((slice(1, 4000), "dense"), (slice(None), "every other"), (slice(77, None), "offset")):
+        part = {name: each if name == "weight" else laid_out(each[rows], layout) for name, each in tensors.items()}
+        assert torch.equal(call(center, part, out_dtype=FP32)["y"], whole[rows])

@@ -174,6 +174,7 @@ GATED = {
 
 @pytest.mark.parametrize("backend", GATED)
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_warm_disk_cache_serves_a_new_process_until_cutenorm_changes(device, backend, tmp_path):
     shutil.copytree(ROOT / "cutenorm", tmp_path / "cutenorm")
     step = TRAINING_STEP.replace("FORMULA", GATED[backend]).replace("BACKEND", repr(backend))

@@ -15,7 +15,7 @@ from cutenorm.runtime.cubin import Cubin
 from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
 
-from .helpers import BF16
+from .helpers import BF16, long_except
 
 HOPPER = Target.named("sm_90")
 
@@ -58,7 +58,7 @@ def test_every_width_of_a_model_is_found(tmp_path, planned, model_type, widths):
     assert widths <= widths_of(planned())
 
 
-@pytest.mark.parametrize("model_type", ["cohere", "olmo", "olmo2", "convnext"])
+@pytest.mark.parametrize("model_type", long_except(["olmo"], ["cohere", "olmo", "olmo2", "convnext"]))
 def test_a_models_own_formulas_are_held(tmp_path, planned, model_type):
     (config := transformers.AutoConfig.for_model(model_type)).save_pretrained(tmp_path)
     held = set(planned("--training"))

@@ -12,7 +12,7 @@ import cutenorm
 from cutenorm.accuracy import Reference
 from scripts import sweep_transformers
 
-from .helpers import BF16, DTYPES, FP32, ROOT, assert_within_contract, check, kernels_of
+from .helpers import BF16, DTYPES, FP32, ROOT, assert_within_contract, check, kernels_of, long_except
 from .test_backend import fusing_backend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -62,6 +62,7 @@ def pretrained(kind, name):
     ("name", "kind", "norms"),
     [("google-t5/t5-small", "AutoModelForSeq2SeqLM", 32), ("openai-community/gpt2", "AutoModelForCausalLM", 25)],
 )
+@pytest.mark.long
 def test_patched_and_compiled_pretrained_models_generate_the_same_tokens(name, kind, norms):
     model, tokenizer = pretrained(kind, name).to(DEVICE), pretrained("AutoTokenizer", name)
     prompt = tokenizer("translate English to German: The house is wonderful, and", return_tensors="pt").to(DEVICE)
@@ -74,6 +75,7 @@ def test_patched_and_compiled_pretrained_models_generate_the_same_tokens(name, k
     assert torch.equal(generate(), before) and fused
 
 
+@pytest.mark.long
 def test_patched_and_compiled_dinov2_keeps_its_features():
     model, pixels = pretrained("AutoModel", "facebook/dinov2-small").to(DEVICE), torch.randn(2, 3, 56, 56).to(DEVICE)
     with torch.no_grad():
@@ -132,8 +134,12 @@ def test_a_per_head_class(device):
     torch.testing.assert_close(ours(x), theirs(x))
 
 
-@pytest.mark.parametrize(("library", "least"), [("transformers", 235), ("diffusers", 19), ("timm", 25)])
-def test_the_sweep_replaces_most_norms_and_none_wrongly(library, least):
+SWEEPS = [("transformers", 235), ("diffusers", 19), ("timm", 25)]
+
+
+@pytest.mark.parametrize("sweep", long_except([("diffusers", 19)], SWEEPS), ids=str)
+def test_the_sweep_replaces_most_norms_and_none_wrongly(sweep):
+    library, least = sweep
     pytest.importorskip(library)
     outcomes = sweep_transformers.sweep(library)
     assert not [outcome for outcome in outcomes if outcome.startswith("WRONG")]

@@ -1,4 +1,4 @@
-"""The paths of older cards (no clusters, dependent launch, pacing or FP8; less shared memory), on this one."""
+"""The plans of other cards (no clusters, dependent launch, pacing or FP8; less shared memory), on this one."""
 
 from dataclasses import replace
 
@@ -8,17 +8,20 @@ import torch
 import cutenorm
 from cutenorm.runtime import device, execution
 from cutenorm.spec import Target
+from scripts import fuzz, kernel_paths
+from scripts.seeded_calls import SeededCall
 
-from .helpers import FP32, assert_same_bits, check, inputs, laid_out
+from .helpers import FP32, assert_same_bits, assert_same_results, check, inputs, laid_out
+from .random_calls import RandomCall
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
 def downgrade(monkeypatch):
-    def apply():
+    def apply(arch="sm_86"):
         card = device.card(torch.cuda.current_device())
-        older = replace(Target.named("sm_86"), arch=card.target.arch)
+        older = replace(Target.named(arch), arch=card.target.arch)
         monkeypatch.setattr(card, "target", older)
         execution.state.clear()
 
@@ -55,3 +58,46 @@ def test_block_scales_in_software_have_the_hardwares_bits(downgrade, scale):
     hardware = cutenorm.quantise(x, scale=scale, swizzled=True)
     downgrade()
     assert_same_bits(cutenorm.quantise(x, scale=scale, swizzled=True), hardware)
+
+
+OTHERS = ["sm_80", "sm_89", "sm_100", "sm_120"]
+
+
+@pytest.mark.parametrize(("index", "name"), list(enumerate(kernel_paths.paths("meta"))))
+def test_every_path(downgrade, index, name):
+    downgrade(OTHERS[index % len(OTHERS)])
+    assert_same_results(
+        [each.cpu() for each in as_list(kernel_paths.paths("cuda")[name]())], kernel_paths.paths("cpu")[name]()
+    )
+
+
+def as_list(results):
+    return [results] if isinstance(results, torch.Tensor) else results
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape", "groups", "channels_last"),
+    [
+        ("sm_89", [8, 128, 56, 56], 1, False),
+        ("sm_120", [2, 2048, 56, 56], 2048, True),
+        ("sm_80", [2, 4096, 56, 56], 4096, True),
+        ("sm_86", [2, 320, 64, 64], 32, True),
+        ("sm_100", [2, 1280, 32, 32], 32, False),
+    ],
+)
+def test_group_norms(downgrade, arch, shape, groups, channels_last):
+    downgrade(arch)
+    tensors = {"x": [shape, "float32", "dense"], **dict.fromkeys(("weight", "bias"), [shape[1:2], "float32", "dense"])}
+    for seed in range(3):  # It picks the tensors that need gradients.
+        options = {"num_groups": groups, "channels_last": channels_last}
+        fuzz.check_groups(SeededCall(seed, "group_norm", tensors, options), "cuda")
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_random_calls_and_their_second_derivatives(downgrade, seed, monkeypatch):
+    """In fp32, a difference from torch's steps on the same device is no matter of rounding."""
+    downgrade([*OTHERS, "sm_89", "sm_90"][seed % 6])
+    actual = RandomCall(seed, "cuda", 2**22, [FP32]).run()
+    execution.state.clear()
+    monkeypatch.setattr(execution, "has_kernels", lambda tensor: False)
+    assert_same_results(actual, RandomCall(seed, "cuda", 2**22, [FP32]).run())

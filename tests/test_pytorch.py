@@ -246,3 +246,44 @@ def test_the_op_that_compiled_graphs_call_skips_no_dispatch_key(device, lazily_n
     given = torch._neg_view(-x) if lazily_negated else x
     options = (0, 1e-6, 0.0, None, None, None, "silu", False, None, False, None, 1.0)
     assert torch.equal(torch.ops.cutenorm._norm_forward(given, *[None] * 5, *options)[0], cutenorm.rmsnorm(x))
+
+
+fused_relu = cutenorm.fuse(lambda x, w: F.rms_norm(x, (8,), w).relu())
+ON_PICKED_ROWS = {
+    "rmsnorm": cutenorm.rmsnorm,
+    "a scale for each row": lambda x, w: cutenorm.add_layernorm(x, x, w, w, x_scale=x[:, :1])[0],
+    "parameters for each row": lambda x, w: cutenorm.layernorm(x, x, w),
+    "dim": lambda x, w: cutenorm.rmsnorm(x.t(), w, dim=0),
+    "drop-in": lambda x, w: cutenorm.nn.functional.group_norm(x, 2, w),
+    "group_norm": lambda x, w: cutenorm.group_norm(x[:, :, None], 2, x, w),
+    "rope": lambda x, w: cutenorm.qk_norm_rope(x[:, None], x[:, None], w, w, x.detach(), x.detach())[0],
+    "fuse": fused_relu,
+}
+
+
+@pytest.mark.parametrize("name", ON_PICKED_ROWS)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_sizes_that_depend_on_data(device, name):
+    def function(x, w):
+        return (ON_PICKED_ROWS[name](x[x[:, 0] > 0], w),)
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor")
+    for picked in (5, 1, 0):
+        x, w = inputs(9, 8, device, FP32).values()
+        x[:, 0] = torch.arange(9) < picked
+        tensors = [x.requires_grad_(), w.requires_grad_()]
+        torch.testing.assert_close(outputs_and_gradients(compiled, tensors), outputs_and_gradients(function, tensors))
+
+
+@pytest.mark.parametrize(
+    "option", ["fx_wrapper", "epilogue-fusion", pytest.param("cpp_wrapper", marks=[pytest.mark.long, pytest.mark.slow])]
+)
+@pytest.mark.parametrize("backend", ["inductor", "cutenorm"])
+def test_inductors_other_modes(device, backend, option):
+    def function(x, w):
+        y = cutenorm.rmsnorm(x, w) if backend == "inductor" else F.rms_norm(x, (64,), w)
+        return y, *cutenorm.add_layernorm(y, x), cutenorm.transpose(y)
+
+    tensors = inputs(9, 64, device, FP32).values()
+    compiled = torch.compile(function, fullgraph=True, backend=backend, options={option: True})
+    torch.testing.assert_close(compiled(*tensors), function(*tensors), check_stride=True)

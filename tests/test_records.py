@@ -19,7 +19,7 @@ from cutenorm.spec import Target
 from perf.blocks import Block
 from perf.contenders import call_of
 
-from .helpers import BF16, FP32, ROOT, finish, python, randn, start_python
+from .helpers import BF16, FP32, ROOT, finish, long_except, python, randn, start_python
 
 HOPPER = Target.named("sm_90")
 SIZES = (1, 1, 2, 3, 12, 16, 77, 256, 1000, 4096, 9001)
@@ -78,7 +78,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("sizes", [(1, 5), (2, 32)], ids=str)
+@pytest.mark.parametrize("sizes", long_except([(2, 32)], [(1, 5), (2, 32)]), ids=str)
 @pytest.mark.parametrize("name", RUNS)
 def test_a_record_gives_the_fastest_kernels_for_every_row_count_and_architecture(record, device, name, sizes):
     RUNS[name](device, *sizes)
@@ -92,6 +92,7 @@ def test_a_record_gives_the_fastest_kernels_for_every_row_count_and_architecture
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.long
 def test_the_general_kernels_compile(name):
     with recording(HOPPER) as recorder:
         RUNS[name]("meta", 2, 5)
@@ -138,6 +139,7 @@ def test_a_bad_call_is_not_recorded(record):
     assert not record.exists()
 
 
+@pytest.mark.long
 def test_processes_share_a_record(record):
     code = "import sys, torch, cutenorm\nfor width in (8, 16, int(sys.argv[1])): cutenorm.rmsnorm(torch.ones(2, width))"
     for process in [start_python(code, 100 + rank) for rank in range(3)]:
@@ -146,6 +148,7 @@ def test_processes_share_a_record(record):
     assert sorted(widths) == [8, 16, 100, 101, 102]
 
 
+@pytest.mark.long
 def test_a_run_that_lacks_a_kernel_records_it_and_says_what_to_do(record, tmp_path, monkeypatch):
     x = torch.ones(4, 96, dtype=BF16)
     with recording(HOPPER) as recorder:
@@ -203,9 +206,10 @@ def test_a_stored_record_still_opens():
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: "\n" + text.replace("\n", " \n\n").strip(),
         lambda text: text + text,
+        lambda text: 2 * ("\ufeff" + text),
         lambda text: "\n".join(json.dumps(json.loads(line, object_pairs_hook=backwards)) for line in text.splitlines()),
     ],
-    ids=["Windows", "blank lines", "concatenated", "spaces and order"],
+    ids=["Windows", "blank lines", "concatenated", "concatenated, each with a mark", "spaces and order"],
 )
 def test_a_record_as_it_may_be_saved(record, saved):
     record.write_bytes(saved(STORED.read_text()).encode())

@@ -1,41 +1,81 @@
-"""What release 0.1 (commit e4c7e3a) computed and saved. The files in tests/data are never made again."""
+"""What releases 0.1 (commit e4c7e3a) and 0.2 (6562e46) saved. The files in tests/data are never made again."""
 
 import json
+import pickle
+import pickletools
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from cutenorm.formula.text import from_text
+from scripts import fuzz
 from scripts.seeded_calls import SeededCall
 
-from .helpers import ROOT
-from .released_programs import EveryOp, example_inputs
+from .helpers import ROOT, long_except
+from .released_programs import STEP_INPUTS, EveryOp, EveryStep, NewerOps, example_inputs, public_objects
+from .test_patch import runs_ours
 
 DATA = ROOT / "tests/data"
-STORED = [json.loads(line) for line in (DATA / "outputs_0.1.jsonl").read_text().splitlines()]
+CALLS = [json.loads(line) for line in (DATA / "calls_0.1.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("stored", STORED, ids=lambda stored: f"{stored['seed']} {stored['function']}")
-def test_forward_outputs_have_the_released_bits(stored):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the hashes are those of sm_90")
-    call = SeededCall(stored["seed"], stored["function"], stored["tensors"], stored["options"])
-    assert call.digest("cuda") == stored["digest"]
+@pytest.mark.parametrize("index", long_except(range(200, 220), range(len(CALLS))))
+def test_the_first_releases_calls_meet_the_contract(device, index):
+    fuzz.check(SeededCall(**CALLS[index]), device, gradients=False)
 
 
-def assert_released_outputs(outputs):
-    stored = load_file(DATA / "every_op_0.1.safetensors")
-    for output, (name, wanted) in zip(outputs, sorted(stored.items()), strict=True):
-        torch.testing.assert_close(output.cpu(), wanted, msg=lambda text, name=name: f"output {name}: {text}")
+def assert_released_outputs(outputs, name):
+    stored = load_file(DATA / f"{name}.safetensors")
+    for output, (key, wanted) in zip(outputs, sorted(stored.items()), strict=True):
+        output = output.view(torch.uint8) if output.dtype == torch.float8_e8m0fnu else output
+        torch.testing.assert_close(output.cpu(), wanted, msg=lambda text, key=key: f"output {key}: {text}")
 
 
 @pytest.mark.parametrize("kind", ["", "_strict", "_decomposed"])
-def test_exported_programs_that_use_every_op(kind):
-    program = torch.export.load(DATA / f"every_op_0.1{kind}.pt2")
-    assert_released_outputs(program.module()(*example_inputs(5)))
-    assert_released_outputs(program.run_decompositions().module()(*example_inputs(5)))
+@pytest.mark.parametrize(("name", "rows"), [("every_op_0.1", 5), ("every_op_0.2", 2)])
+def test_exported_programs_that_use_every_op(name, rows, kind):
+    program = torch.export.load(DATA / f"{name}{kind}.pt2")
+    assert_released_outputs(program.module()(*example_inputs(rows)), name)
+    assert_released_outputs(program.run_decompositions().module()(*example_inputs(rows)), name)
 
 
-def test_the_released_ops_called_by_name(device):
-    assert_released_outputs(EveryOp()(*example_inputs(5, device)))
+def test_an_exported_program_that_uses_every_step():
+    program = torch.export.load(DATA / "every_step_0.2.pt2")
+    texts = [node.args[2] for node in program.graph.nodes if "cutenorm" in str(node.target)]
+    used = {node.step for text in texts for node in from_text(text).nodes}
+    assert used >= {*STEP_INPUTS, "look_up", "power_of_two_scale"}
+    assert_released_outputs(program.module()(*example_inputs(2)), "every_step_0.2")
+
+
+def test_the_released_ops_and_steps_called_by_name(device):
+    assert_released_outputs(EveryOp()(*example_inputs(5, device)), "every_op_0.1")
+    tensors = example_inputs(2, device)
+    assert_released_outputs([*EveryOp()(*tensors), *NewerOps()(*tensors)], "every_op_0.2")
+    assert_released_outputs(EveryStep()(*tensors), "every_step_0.2")
+
+
+def test_every_op_still_takes_what_its_released_schema_did():
+    import cutenorm.ops.sharding  # noqa: F401  (It registers the op for DTensors.)
+
+    for old in map(torch._C.parse_schema, (DATA / "schemas_0.2.txt").read_text().splitlines()):
+        new = getattr(torch.ops.cutenorm, old.name.removeprefix("cutenorm::")).default._schema
+        assert new.is_backward_compatible_with(old), old.name
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_a_pickled_model_with_patched_modules_and_every_public_object(release):
+    model, present = torch.load(DATA / f"model_{release}.pt", weights_only=False), public_objects()
+    assert len(model.held) > 25 and model.held == {name: present[name] for name in model.held}
+    assert [entry.name for entry in model.report.replaced] == ["0", "1"] and "layernorm" in str(model.report)
+    assert all(runs_ours(module(model.x)) for module in model)
+    torch.testing.assert_close(model(model.x), model.y)
+
+
+@pytest.mark.parametrize("name", public_objects())
+def test_public_objects_pickle_under_their_public_names(name):
+    data = pickle.dumps(public_objects()[name], protocol=2)
+    assert pickle.loads(data) is public_objects()[name]
+    assert [text for code, text, _ in pickletools.genops(data) if code.name == "GLOBAL"] == [
+        " ".join(name.rsplit(".", 1))
+    ]

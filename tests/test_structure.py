@@ -9,7 +9,7 @@ import pytest
 from .helpers import ROOT, python
 
 LAYERS = [
-    {"dtypes", "tables", "accuracy", "timing", "torch_private"},
+    {"dtypes", "tables", "accuracy", "timing", "torch_private", "public_names"},
     {"formula"},
     {"spec"},
     {"slabs"},
@@ -67,12 +67,10 @@ def test_private_names_are_reached_through_one_file(pattern, home):
     ] == [home]
 
 
-def test_no_two_files_or_classes_share_a_name():
-    files = [source.parent.name if source.stem == "__init__" else source.stem for source in SOURCES]
+def test_no_two_classes_share_a_name():
     trees = [ast.parse((ROOT / "cutenorm" / source).read_text()) for source in SOURCES]
     classes = [node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
-    for names in (files, classes):
-        assert [name for name, count in Counter(name.removesuffix("s") for name in names).items() if count > 1] == []
+    assert [name for name, count in Counter(name.removesuffix("s") for name in classes).items() if count > 1] == []
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from torch import Tensor, is_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from ..ops.calls import call
-from ..ops.checks import check_tensors, concrete
+from ..ops.checks import check_tensors, concrete, holds, is_one, may_match
 from ..ops.dropout import draw_keys
 from ..ops.evaluation import WHERE_IT_PAYS, Request
 from ..runtime.operation import memory_order
@@ -131,7 +131,9 @@ def odd_axis(tensor: Tensor, others: Sequence[Tensor]) -> int | None:
     """The one leading axis in which it cannot broadcast against the first tensor like it, as K's heads against Q's."""
     first = [each for each in others if each.dim() == tensor.dim()][0]
     sizes = list(zip(first.shape[:-1], tensor.shape[:-1], strict=True))
-    odd = [axis for axis, (own, other) in enumerate(sizes) if own != 1 and other != 1 and own != other]
+    odd = [
+        axis for axis, (own, other) in enumerate(sizes) if not (is_one(own) or is_one(other) or may_match(own, other))
+    ]
     return odd[0] if len(odd) == 1 else None
 
 
@@ -145,7 +147,7 @@ def describe_tensor(tensor: Tensor, others: Sequence[Tensor], stand_ins: StandIn
         ANY_SIZE * (2 if axis == odd else 1) if axis in free and may_vary(size, traced) else concrete(size)
         for axis, size in enumerate(tensor.shape)
     ]
-    expanded = [True if stride == 0 else False for stride in tensor.stride()]  # noqa: SIM210  (makes Dynamo decide)
+    expanded = [holds(stride == 0, if_unknown=False) for stride in tensor.stride()]
     return tensor.dtype, tensor.device, tuple(shape), memory_order(tensor), tuple(expanded)
 
 

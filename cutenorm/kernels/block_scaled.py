@@ -43,15 +43,6 @@ class ScaleCopy(StridedCopy):
             store_element(address, self.itemsize, words[0])
 
 
-class LeaderScaleCopy(ScaleCopy):
-    """For blocks of 128. Without this branch the compiler contracts other products, which changes released bits."""
-
-    def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
-        leads = (columns.lane & (self.block // self.tiling.vector_size - 1)) == 0
-        with when(both(both(row.valid, columns.holds(k)), leads)):
-            store_element(self.address(row, columns.start(k) // self.block), self.itemsize, words[0])
-
-
 class SwizzledCopy(ScaleCopy):
     """One-byte scales, in the tiles that Blackwell's matrix instructions read.
 

@@ -247,10 +247,6 @@ class Fragments(Invariant):
     def store_vectors(self, outputs: list[Output]) -> None:
         for k in self.vectors:
             for row in self.rows:
-                # A row of one thread has no shuffle to hold its reduction in place. The compiler would move it past
-                # the first store's branch, and then contract other products than it does for other rows.
-                for output in outputs if self.block.tiling.threads_per_row == 1 else []:
-                    self.value(output.node, row, k)
                 for output in outputs:
                     self.store(output, row, k)
 

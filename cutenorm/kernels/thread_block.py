@@ -4,11 +4,10 @@ from functools import partial
 
 from cutlass import Int32, Int64, Numeric, const_expr, cute
 
-from ..dtypes import QUANT_BLOCK
 from ..spec import Access, NormSpec, Operand, Role, Target
 from ..tiling import Variant, comes_with_tile, is_staged, tile_bytes, tile_owners
 from .addresses import SharedMemory
-from .block_scaled import LeaderScaleCopy, PackedCopy, ScaleCopy, SwizzledCopy
+from .block_scaled import PackedCopy, ScaleCopy, SwizzledCopy
 from .column_major import ColumnMajorCopy, TileStatistic
 from .coordinates import Arguments, BlockIndex, Columns, Row, ThreadIndex, unravel
 from .copies import ScalarCopy, StagedCopy, VectorCopy
@@ -76,8 +75,7 @@ class ThreadBlock(Invariant):
     def copy_for(self, operand: Operand) -> StridedCopy:
         blocks = {each.name: each.block_size for each in self.spec.formula.outputs if each.extent == "block"}
         if operand.name in blocks:
-            plain = LeaderScaleCopy if blocks[operand.name] == QUANT_BLOCK else ScaleCopy
-            kind = SwizzledCopy if operand.access is Access.SWIZZLED else plain
+            kind = SwizzledCopy if operand.access is Access.SWIZZLED else ScaleCopy
             return kind(operand, self.context, blocks[operand.name])
         if operand.role is Role.PACKED:
             return PackedCopy(operand, self.context)

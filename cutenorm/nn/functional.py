@@ -13,7 +13,8 @@ from torch.compiler import is_compiling
 from ..channel_groups import GroupOptions, describe_groups
 from ..named_functions import norm_over
 from ..ops.calls import call
-from ..ops.checks import whole_number
+from ..ops.checks import ShapeError, holds, whole_number
+from ..ops.evaluation import Request
 from ..options import Options, renamed
 from ..torch_private import autocast_knows, constant_under_dynamo
 
@@ -78,6 +79,17 @@ def layer_norm(
     return norm_over(normalized_shape, input, weight, bias, options_for("layer_norm", input, eps))[0]
 
 
+def describe_as_torch(options: GroupOptions, given: Sequence[Tensor]) -> Request:
+    """Refuses what torch's group_norm refuses and `cutenorm.group_norm` takes."""
+    request, (input, *parameters) = describe_groups(options, given), given
+    for name, parameter in zip(("weight", "bias"), parameters, strict=False):
+        if parameter is not None and parameter.dim() != 1:
+            raise ShapeError(f"{name} must have one axis, but its shape is {tuple(parameter.shape)}")
+    if input.dim() > 1 and holds(input.numel() == options.num_groups, if_unknown=False):
+        raise ShapeError(f"Expected more than 1 value per channel, but input has shape {tuple(input.shape)}")
+    return request
+
+
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -86,7 +98,7 @@ def group_norm(
         return F.group_norm(input, num_groups, weight, bias, eps)
     groups, out_dtype = whole_number("num_groups", num_groups), autocast_dtype("group_norm", input)
     options = GroupOptions(groups, eps, out_dtype=out_dtype, least_eps=-math.inf, name="input")
-    return call(describe_groups, options, (input, weight, bias, None))[0]
+    return call(describe_as_torch, options, (input, weight, bias, None))[0]
 
 
 for ours in (rms_norm, layer_norm, group_norm):  # torch.jit.script compiles torch's function in place of ours

@@ -28,6 +28,25 @@ def concrete(value: Any) -> Any:
     return value
 
 
+def holds(condition: Any, if_unknown: bool) -> bool:
+    """Decides a condition on sizes. While a graph is traced, one that depends on a tensor's values has no answer."""
+    if is_dynamo_compiling() or isinstance(condition, torch.SymBool):
+        from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+
+        return guard_or_true(condition) if if_unknown else guard_or_false(condition)
+    return bool(condition)
+
+
+def is_one(size: int) -> bool:
+    """Tests whether an axis broadcasts. As in torch, one whose size depends on data does not."""
+    return holds(size == 1, if_unknown=False)
+
+
+def may_match(first: int, second: int) -> bool:
+    """Sizes that depend on data pass, and are compared again when the op runs."""
+    return holds(first == second, if_unknown=True)
+
+
 def float_dtypes(x: Tensor) -> tuple[torch.dtype, ...]:
     """The CPU implementation also takes float64, for gradcheck."""
     return FLOATS if x.is_cuda else (*FLOATS, torch.float64)
@@ -73,7 +92,7 @@ def check_required(**tensors: object) -> None:
 
 
 def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
-    return len(first) == len(second) and all(a == b for a, b in zip(first, second, strict=True))
+    return len(first) == len(second) and all(may_match(a, b) for a, b in zip(first, second, strict=True))
 
 
 def check_shape(name: str, shape: Sequence[int], x_name: str, x_shape: Sequence[int]) -> None:
@@ -83,7 +102,7 @@ def check_shape(name: str, shape: Sequence[int], x_name: str, x_shape: Sequence[
 
 def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     return len(shape) <= len(to) and all(
-        own == 1 or own == size for own, size in zip(shape[::-1], to[::-1], strict=False)
+        is_one(own) or may_match(own, size) for own, size in zip(shape[::-1], to[::-1], strict=False)
     )
 
 

@@ -28,7 +28,17 @@ from ..runtime.pairs import Job, pair_schedule
 from ..runtime.persistent_grid import backward_schedule, finished
 from ..spec import MAX_WIDTH
 from . import cpu
-from .checks import ShapeError, broadcasts, check_broadcasts, check_choice, check_shape, float_dtypes, same_shape
+from .checks import (
+    ShapeError,
+    broadcasts,
+    check_broadcasts,
+    check_choice,
+    check_shape,
+    float_dtypes,
+    holds,
+    is_one,
+    same_shape,
+)
 from .grouped import evaluate_groups, grouped_allocation, grouped_shape
 
 WHERE_IT_PAYS = -1
@@ -50,7 +60,7 @@ def element_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
     first, full = next(((each.name, shape) for each, shape in named if each.step == "element"), ("the result", None))
     if full is None:
         axes = zip_longest(*(shape[::-1] for each, shape in named if each.step != "table"), fillvalue=1)
-        full = [next((size for size in sizes if size != 1), 1) for sizes in axes][::-1]
+        full = [next((size for size in sizes if not is_one(size)), 1) for sizes in axes][::-1]
     if len(full) == 0:
         raise ShapeError(f"{first} must have at least one axis")
     if not isinstance(full[-1], torch.SymInt) and full[-1] > MAX_WIDTH:
@@ -64,6 +74,10 @@ def element_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
             raise ShapeError(f"{each.name} has shape {tuple(shape)}, not one number for each row of {tuple(full)}")
     check_rotations(formula, dict(named), first, full)
     return full
+
+
+def is_empty(shape: Shape) -> bool:
+    return any(holds(size == 0, if_unknown=False) for size in shape)
 
 
 def check_rotations(formula: Formula, shapes: Mapping[Node, Shape], name: str, full: Shape) -> None:
@@ -134,7 +148,7 @@ class Evaluation(Operation):
     def part_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         parts = self.formula.parts
         found = [element_shape(part.formula, [shapes[index] for index in part.operands]) for part in parts]
-        if len(found) > 1 and (len(found[0]) != len(found[1]) or (0 in found[0]) != (0 in found[1])):
+        if len(found) > 1 and (len(found[0]) != len(found[1]) or is_empty(found[0]) != is_empty(found[1])):
             first, second = (self.input_names[part.operands[0]] for part in parts)
             raise ShapeError(
                 f"{second} has shape {tuple(found[1])} and {first} {tuple(found[0])}: "

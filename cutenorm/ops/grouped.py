@@ -12,7 +12,7 @@ from torch import Tensor
 from ..formula.definition import Formula, Output
 from ..runtime.operation import Allocation, Shape
 from . import cpu
-from .checks import ShapeError, check_shape, same_shape
+from .checks import ShapeError, broadcasts, check_shape, same_shape
 
 MOST_CHANNELS = 2**24
 
@@ -39,7 +39,7 @@ def grouped_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
 
 
 def is_per_sample(shape: Shape, full: Shape) -> bool:
-    fits = 1 < len(shape) <= len(full) and (shape[0] == 1 or shape[0] == full[0]) and shape[1] == full[1]
+    fits = 1 < len(shape) <= len(full) and broadcasts(shape[:1], full[:1]) and shape[1] == full[1]
     return fits and all(size == 1 for size in shape[2:])
 
 

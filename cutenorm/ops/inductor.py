@@ -10,6 +10,7 @@ from functools import cache
 from operator import index
 from types import SimpleNamespace
 from typing import Any
+from urllib.parse import quote
 
 from ..formula.text import from_text
 from ..runtime.cubin import package_hash
@@ -20,7 +21,7 @@ from .wrapper_calls import Layout
 
 PARTS = {
     "ir": ("ExternKernel", "InputsKernel", "MutationOutput", "FixedLayout", "NoneLayout", "TensorBox", *LAYOUT_PARTS),
-    "lowering": ("register_lowering", "fallback_handler"),
+    "lowering": ("register_lowering", "fallback_handler", "empty_strided"),
     "utils": ("convert_shape_to_inductor",),
     "virtualized": ("V",),
 }
@@ -113,18 +114,40 @@ def define_lowerings(parts: Any) -> None:
 
     def lowering(op: Any) -> Callable[[Callable[..., Any]], None]:
         def register(lower: Callable[..., Any]) -> None:
-            def lower_for_python(*arguments: Any, **keywords: Any) -> Any:
+            def lower_unless_packaged(*arguments: Any, **keywords: Any) -> Any:
                 graph = parts.V.graph
-                if graph.cpp_wrapper or getattr(graph, "fx_wrapper", False):
+                if graph.aot_mode:  # A package is a stored file, so it names only the released ops.
                     return parts.fallback_handler(op, add_to_fallback_set=False)(*arguments, **keywords)
                 return lower(graph.current_node.meta.get("val"), *arguments, **keywords)
 
-            parts.register_lowering(op, type_promotion_kind=None)(lower_for_python)
+            parts.register_lowering(op, type_promotion_kind=None)(lower_unless_packaged)
 
         return register
 
+    def writes_python() -> bool:
+        return not (parts.V.graph.cpp_wrapper or getattr(parts.V.graph, "fx_wrapper", False))
+
+    def launch_op(inputs: Any, destinations: Any, sources: Any, dependent_launch: int, text: str, numbers: Any) -> None:
+        handler = parts.fallback_handler(ops._launch.default, add_to_fallback_set=False)
+        handler(inputs, destinations, sources, dependent_launch, quote(text), numbers)
+        # The FX wrapper would look for new symbols in the result, which this op does not have.
+        parts.V.graph.operations[-1].codegen_unbacked_symbol_defs = lambda wrapper: None
+
+    def results_of_op(operands: Any, examples: Any, *request: Any) -> list[Any]:
+        """The results are destinations, because torch 2.13's C++ wrapper crashes on a list of one result."""
+        results = [
+            parts.empty_strided(
+                *map(parts.convert_shape_to_inductor, (each.shape, each.stride())), dtype=each.dtype, device=each.device
+            )
+            for each in examples
+        ]
+        launch_op(operands, results, list(range(len(operands))), *request)
+        return results
+
     @lowering(ops._evaluate.default)
     def evaluate(examples: Any, operands: Any, dependent_launch: int, formula: str, numbers: Any) -> list[Any]:
+        if not writes_python():
+            return results_of_op(operands, examples, dependent_launch, formula, numbers)
         maker = f"formula({dependent_launch}, {formula!r}, {tuple(numbers)!r}, False)"
         call = KernelCall(maker, *chosen_layouts(parts, from_text(formula), operands, examples))
         return [parts.TensorBox.create(result) for result in call.results]
@@ -133,9 +156,13 @@ def define_lowerings(parts: Any) -> None:
     def evaluate_into(
         _: Any, inputs: Any, destinations: Any, sources: Any, dependent_launch: int, formula: str, numbers: Any
     ) -> None:
+        if not writes_python():
+            return launch_op(inputs, destinations, sources, dependent_launch, formula, numbers)
         maker = f"formula({dependent_launch}, {formula!r}, {tuple(numbers)!r}, True)"
         KernelCall(maker, in_formula_order(inputs, destinations, sources), [], written=len(destinations))
 
     @lowering(ops._transpose_forward.default)
     def transpose(example: Any, x: Any) -> Any:
+        if not writes_python():
+            return results_of_op([x], [example], 0, "", [])[0]
         return parts.TensorBox.create(KernelCall("transpose()", [x], [(example, None)]).results[0])

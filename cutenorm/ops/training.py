@@ -10,6 +10,7 @@ from torch import Tensor
 from ..formula.definition import Formula
 from ..formula.gradient import Wanted, derive
 from ..formula.text import to_text
+from .checks import is_one
 from .evaluation import WHERE_IT_PAYS, Evaluation, evaluation
 
 
@@ -65,7 +66,7 @@ def training_of(operation: Evaluation, tensors: Sequence[Tensor], every_operand:
         if each.step in ("table", "index") or not (every_operand or tensor.requires_grad)
         else ()
         if each.step == "element"
-        else tuple([bool(size != 1) for size in tensor.shape])
+        else tuple([not is_one(size) for size in tensor.shape])
         for each, tensor in zip(operation.formula.operands, tensors, strict=True)
     ]
     return training_for(operation, tuple(wanted))

@@ -1,13 +1,15 @@
 """What Inductor's generated code imports. Each function that it gets takes a tuple of inputs and then destinations."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from urllib.parse import unquote
 
 from torch import Tensor
 
 from ..runtime.execution import execute, plan_for, state
 from ..runtime.operation import Operation
 from .evaluation import evaluation
+from .library import INTO_SIGNATURE, define, in_formula_order
 from .matrix_swap import OPERATION
 
 Call = Callable[[Sequence[Tensor]], object]
@@ -43,3 +45,23 @@ def for_layouts(operation: Operation, layouts: Sequence[Layout]) -> Call:
             state.shortcuts.add(call, (plan.run, sizes))
 
     return call
+
+
+unquoted = cache(unquote)
+
+
+def launch(
+    inputs: list[Tensor],
+    destinations: list[Tensor],
+    sources: list[int],
+    dependent_launch: int,
+    text: str,
+    numbers: list[float],
+) -> None:
+    """Serves the C++ and FX wrappers, which can only call ops. An empty text stands for the transpose."""
+    operation = formula(dependent_launch, unquoted(text), tuple(numbers), True) if text else OPERATION
+    execute(operation, in_formula_order(inputs, destinations, sources))
+
+
+# The C++ wrapper pastes a string into its source unescaped, so this op takes the text percent-encoded.
+define("_launch", INTO_SIGNATURE, launch, lambda *arguments: None)

@@ -12,6 +12,7 @@ from .cubin import Cubin, entry_name, source_hash
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+MANIFEST_TYPES = {"source": str, "command": str, "cuda_major": int, "kernels": list}
 REBUILD = "Build it again with `python -m cutenorm compile`"
 
 
@@ -37,9 +38,14 @@ class Bundle:
         manifest = self.manifest()
         if manifest.get("format") != FORMAT_VERSION:
             raise BundleError(f"{path} has bundle format {manifest.get('format')}, not {FORMAT_VERSION}. {REBUILD}.")
-        self.command: str = manifest.get("command", "")
-        self.cuda_major: int = manifest.get("cuda_major", 0)
-        self.names = frozenset(manifest.get("kernels", ()))
+        for key, kind in MANIFEST_TYPES.items():
+            if type(manifest.get(key)) is not kind:
+                raise self.damaged(f"{key!r} in {MANIFEST} is no {kind.__name__}")
+        if not all(isinstance(name, str) for name in manifest["kernels"]):
+            raise self.damaged(f"'kernels' in {MANIFEST} is no list of names")
+        self.command: str = manifest["command"]
+        self.cuda_major: int = manifest["cuda_major"]
+        self.names = frozenset(manifest["kernels"])
         if manifest.get("source") != source_hash():
             raise BundleError(
                 f"{path} was built from kernel source {manifest.get('source')}, and this cutenorm has {source_hash()}. "
@@ -53,7 +59,15 @@ class Bundle:
                 return archive.read(name)
         except OSError as error:
             raise BundleError(f"cannot read the bundle {self.path}: {error.strerror}. {REBUILD}.") from error
-        except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, NotImplementedError) as error:
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            KeyError,
+            EOFError,
+            NotImplementedError,
+            RuntimeError,
+            ValueError,
+        ) as error:
             raise self.damaged(error) from error
 
     def damaged(self, cause: object) -> BundleError:
@@ -62,7 +76,7 @@ class Bundle:
     def manifest(self) -> dict:
         try:
             return dict(json.loads(self.member(MANIFEST)))
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise self.damaged(error) from error
 
     def read(self, variant: Variant) -> Cubin | None:
@@ -71,5 +85,5 @@ class Bundle:
     def cubin(self, name: str) -> Cubin:
         try:
             return Cubin.from_bytes(self.member(name))
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise self.damaged(f"{name}: {error}") from error

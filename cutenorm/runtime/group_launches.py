@@ -96,8 +96,11 @@ def group_schedule(
     passes, tiling = range(len(exchanges(formula)) + 1), group_split.on_chip_tiling(sample, device.target)
     schedule = tiling and len(passes) > 1 and on_chip(spec_for(tiling, passes), sample, samples, values, device)
     if not schedule:
-        tiling = group_split.spread_tiling(sample, device.target)
-        schedule = spread([spec_for(tiling, [number]) for number in passes], sample, samples, values, device)
+        for tiling in group_split.spread_tilings(sample, device.target):
+            specs = [spec_for(tiling, [number]) for number in passes]
+            if all(each.spread_bytes <= device.target.shared_memory for each in specs):
+                break
+        schedule = spread(specs, sample, samples, values, device)
     return with_sums(schedule, formula, tensors, samples, channels)
 
 
@@ -140,7 +143,7 @@ def spread(
     for each in specs:
         reductions, grid = each.reductions_of(each.passes[0]), (samples * spec.slabs * splits, 1)
         written = [workspace(lists * length * state_pitch(reductions))] if reductions else []
-        shared_memory = max(least, each.shared_bytes + (tiling.ahead + 1) * tiling.batch * each.stash_bytes)
+        shared_memory = max(least, each.spread_bytes)
         tensors = [*range(len(spec.operands)), *earlier, *written]
         launches.append(
             Launch(device.pick([Variant(each, device.target)]), grid, tensors, {**values, **own}, shared_memory)

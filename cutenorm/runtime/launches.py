@@ -32,6 +32,8 @@ class Launch:
     def __post_init__(self) -> None:
         if self.grid[0] > MAX_GRID:
             raise ValueError(f"there are too many rows: they need {self.grid[0]} thread blocks, of at most {MAX_GRID}")
+        if self.shared_memory > (target := self.variant.target).shared_memory:
+            raise ValueError(f"the formula reads too many tensors for the shared memory of {target.arch}")
 
 
 @dataclass(frozen=True)

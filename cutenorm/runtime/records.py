@@ -92,7 +92,8 @@ def calls_in(path: Path) -> dict[RecordedCall, str]:
     for number, line in enumerate(record_text(path).splitlines(), 1):
         place = f"line {number} of {path}"
         try:
-            calls.update({parsed(line): place} if line.strip() else {})
+            if text := line.lstrip("\ufeff").strip():  # Each of several joined files may start with a byte order mark.
+                calls[parsed(text)] = place
         except json.JSONDecodeError as error:
             raise bad_record(place, f"it is not JSON ({error.msg}, column {error.colno})") from error
         except (ValueError, TypeError, RecursionError) as error:

@@ -1,5 +1,6 @@
 """How a sample is cut up for GroupNorm. The cut ignores the batch size, so a sample's bits cannot depend on it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -32,6 +33,7 @@ class Sample:
     is_gradient: bool
     rounds: bool  # between its steps, which keeps their factors from being merged
     steps: int  # for each element
+    most_threads: int = MOST_THREADS  # in a block. Fewer make narrower slabs, which need less shared memory.
 
     @property
     def group_size(self) -> int:
@@ -49,8 +51,8 @@ class Sample:
     @property
     def most_channels(self) -> int:
         if self.vectors_along == "pixels":
-            return MOST_THREADS // 4
-        return self.vector_size * (MOST_THREADS if self.channels_last else MOST_THREADS // WARP)
+            return self.most_threads // 4
+        return self.vector_size * (self.most_threads if self.channels_last else self.most_threads // WARP)
 
     @property
     def is_small(self) -> bool:
@@ -74,9 +76,9 @@ def tiling_of(sample: Sample, channels: int, cluster: int, threads: int) -> Slab
     batch = 2 if sample.element_bytes <= 4 else 1
     tiling = SlabTiling(sample.vector_size, sample.vectors_along, threads_along, channels, 1, batch, 3, cluster, 0)
     slots, lanes = tiling.channel_slots, 1
-    while (2 * lanes * slots <= min(1.5 * threads, MOST_THREADS) or lanes < 4 * (threads_along == "pixels")) and (
-        sample.pixels > cluster * lanes * tiling.step_pixels
-    ):
+    while (
+        2 * lanes * slots <= min(1.5 * threads, sample.most_threads) or lanes < 4 * (threads_along == "pixels")
+    ) and (sample.pixels > cluster * lanes * tiling.step_pixels):
         lanes *= 2
     tiling = replace(tiling, pixel_lanes=lanes)
     if sample.streams > 1:
@@ -119,8 +121,16 @@ def on_chip_tiling(sample: Sample, target: Target) -> SlabTiling | None:
     return replace(tiling_of(sample, channels, cluster, 256), batch=1, ahead=6, prefetched_turns=3)
 
 
+def spread_tilings(sample: Sample, target: Target) -> Iterator[SlabTiling]:
+    """Yields the tilings for a launch for each pass: the fastest, and then ones that need ever less shared memory."""
+    for threads in (MOST_THREADS, 256, 128, 64, WARP):
+        yield (tiling := spread_tiling(replace(sample, most_threads=threads), target))
+        yield replace(tiling, batch=1, ahead=2)
+    yield replace(tiling, batch=1, ahead=0)
+
+
 def spread_tiling(sample: Sample, target: Target) -> SlabTiling:
-    """For a launch for each pass. A block merges all its groups' states, so a small sample gets narrow slabs."""
+    """A block merges all its groups' states, so a small sample gets narrow slabs."""
     sizes, is_small = sample.slab_sizes() or [sample.most_channels], sample.is_small and sample.channels_last
     narrow = next((size for size in sizes if size >= 128), sizes[-1]) if is_small else sizes[-1]
     threads = MOST_THREADS if is_small and sample.streams == 1 else 256

@@ -31,6 +31,14 @@ def most_threads(spec: NormSpec, vectors: int) -> int:
     return 256 if vectors > 2 else 384 if is_heavy(spec) else 512
 
 
+def wide_shapes(spec: NormSpec, target: Target) -> list[tuple[int, int]]:
+    """Returns the (threads, vectors) that a block of a wide row may have. A row that fits in none is read twice."""
+    if is_crowded(spec):
+        return [(512, 2), (512, 4)] if target.is_tuned else [(256, 2), (256, 3)]
+    is_light = streams(spec) < 3 and not is_heavy(spec)
+    return [(256, 4), (512, 4)] if target.is_tuned or is_light else [(256, 4)]
+
+
 def odd_width_split(spec: NormSpec, target: Target, size: int) -> Tiling | None:
     """The one of which most fit in a block. A warp's edges cost as much as a vector, so three win a tie."""
     if is_heavy(spec) and not is_crowded(spec) and 3 * WARP * size < spec.width <= 4 * WARP * size:
@@ -45,13 +53,16 @@ def odd_width_split(spec: NormSpec, target: Target, size: int) -> Tiling | None:
 def backward_split(spec: NormSpec, target: Target) -> Tiling:
     width, size = spec.width, vector_size_of(spec.row_dtype)
     if spec.table_run > 1 and width <= WARP * size:
-        return replace(row_split(width, size, 1), rows_per_thread=spec.table_run)
+        held = spec.table_run if target.is_tuned or streams(spec) < 3 else 2
+        return replace(row_split(width, size, 1), rows_per_thread=held)
     if pairings(spec.formula):
         return rotated_split(spec) or best_split(spec, range(1, 4), idle_cost=1.0)
     if width % size and width > 64 * size and (odd := odd_width_split(spec, target, size)):
         return odd
     if is_crowded(spec):  # it spills with four vectors
-        wide = cluster_split(width, size, target, [(512, 2), (512, 4)])
+        wide = cluster_split(width, size, target, wide_shapes(spec, target))
+        if not target.is_tuned:
+            return wide if width > 512 * size else best_split(spec, range(1, 4), idle_cost=1.0)
         split = wide if width > 1024 * size else best_split(spec, range(1, 4), idle_cost=1.0)
         if len(spec.exchanges) > 1 and split.vectors == 2 and 128 < split.threads_per_row <= 192:
             # Two such rows in a block spill. A sandwich at 2560 took 1.05 so, 1.24 with late parameters, and 1.04 thus.
@@ -59,7 +70,7 @@ def backward_split(spec: NormSpec, target: Target) -> Tiling:
         return split
     if width <= 768 * size:
         return best_split(spec, range(1, 4), idle_cost=1.0)
-    wide = cluster_split(width, size, target, [(256, 4), (512, 4)])
+    wide = cluster_split(width, size, target, wide_shapes(spec, target))
     paired = replace(row_split(width, size, 3, wide.cluster), rows_per_thread=2)
     # Two rows share each exchange within a large cluster: LayerNorm at width 18432, 1.20 -> 1.06.
     return paired if wide.cluster > 2 and paired.threads_per_row <= 256 else wide
@@ -71,7 +82,9 @@ def backward_tilings(spec: NormSpec, target: Target, short_segments: bool) -> It
         yield replace(tiling, block_rows=whole_warps(tiling, 1))
     if spec.table_run > 1 and tiling.vectors == 1:
         # Rows that share their tables are one step's work. Q and K took 1.15 so, and up to 1.67 a row at a time.
-        block_rows = whole_warps(tiling, (512 if streams(spec) < 3 else 256) // tiling.threads_per_row)
+        block_rows = whole_warps(
+            tiling, (512 if streams(spec) < 3 and target.is_tuned else 256) // tiling.threads_per_row
+        )
         tiling = replace(tiling, block_rows=block_rows, blocks_per_sm=1, early_parameters=True, prefetched_tiles=1)
         yield from (replace(tiling, stages=stages) for stages in range(6 - min(4, tiling.rows_per_thread), 1, -1))
     elif tiling.column_tiles == 1:
@@ -88,11 +101,11 @@ def backward_tilings(spec: NormSpec, target: Target, short_segments: bool) -> It
         most_bytes = 56 * KIB if spec.width % tiling.vector_size else most_bytes
         # Eight warps hide a long formula's instructions: a gated adaLN took 1.17 with six, and 1.12 with twelve.
         least_rows = ceil_div(256, tiling.threads_per_row) * (is_crowded(spec) or is_long(spec))
-        most_rows = min(
-            max(most_bytes // bytes_per_row, least_rows), most_threads(spec, tiling.vectors) // tiling.threads_per_row
-        )
+        spares_registers = is_crowded(spec) and not target.is_tuned
+        threads = 256 if spares_registers else most_threads(spec, tiling.vectors)
+        most_rows = min(max(most_bytes // bytes_per_row, least_rows), threads // tiling.threads_per_row)
         block_rows = whole_warps(tiling, most_rows if tiling.cluster == 1 else 1)
-        early = tiling.vectors < 4 or tiling.threads_per_row <= 256
+        early = (tiling.vectors < 4 or tiling.threads_per_row <= 256) and not spares_registers
         tiling = replace(tiling, block_rows=block_rows, blocks_per_sm=1, early_parameters=early, prefetched_tiles=1)
         # At width 5120, two stages (40 KB) took 1.14, three 1.03 and four 1.02.
         for stages in range(max(3, min(6, ceil_div(64 * KIB, block_rows * bytes_per_row))), 1, -1):

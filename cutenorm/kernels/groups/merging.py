@@ -31,9 +31,9 @@ class GroupMerger(Invariant):
         shapes = [(self.spec.slab_groups, state_size(each)) for each in self.spec.exchanges]
         self.totals = [shared.tensor(Float32, cute.make_layout(shape)) for shape in shapes]
         self.inboxes = [shared.tensor(Float32, cute.make_layout((*shape, self.tiling.cluster))) for shape in shapes]
-        self.barriers = shared.tensor(Int64, cute.make_layout(len(shapes))).iterator
         self.has_peers = self.tiling.cluster > 1 and self.spec.passes[0] < len(shapes)
         if self.has_peers:
+            self.barriers = shared.tensor(Int64, cute.make_layout(len(shapes))).iterator
             with when(place.thread == 0):
                 for index in range(len(shapes)):
                     cute.arch.mbarrier_init(self.barriers + index, 1)
