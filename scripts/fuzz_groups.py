@@ -45,9 +45,8 @@ def check_groups(call: SeededCall, device: str) -> None:
     pick = random.Random(call.seed)
     trained = pick.sample(list(inputs), pick.choice([len(inputs), pick.randint(1, len(inputs))]))
     with guarded_allocations():
-        y = cutenorm.group_norm(
-            **keywords, **{name: each.requires_grad_(name in trained) for name, each in inputs.items()}
-        )
+        keywords |= {name: each.requires_grad_(name in trained) for name, each in inputs.items()}
+        y = cutenorm.group_norm(**keywords)
         gradients = torch.autograd.grad(y, [inputs[name] for name in trained], dy)
     for name, result in zip(["y", *(f"d{name}" for name in trained)], [y, *gradients], strict=True):
         require_contract(name, result, expected[name])

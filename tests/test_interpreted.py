@@ -7,6 +7,7 @@ import torch
 
 import cutenorm
 from cutenorm.spec import Access, NormSpec, Role, Target
+from cutenorm.tuning import group_split
 from scripts import fuzz, kernel_paths
 from scripts.seeded_calls import draw
 
@@ -63,6 +64,14 @@ def test_a_persistent_block_takes_many_tiles_within_the_contract(center):
     with interpreted("sm_90") as launched:
         check(center, inputs(61 if center else 131, 2048 if center else 4096, "cpu", names=names))
     assert [variant.spec.kernel for variant in launched] == ["forward", "backward", "finish"]
+
+
+def test_a_spread_group_norm_goes_round_its_ring(monkeypatch):
+    monkeypatch.setattr(group_split, "SMS", 2)
+    with interpreted("sm_90") as launched:
+        actual = kernel_paths.paths("cpu")["groups in two passes"]()
+    assert [variant.spec.passes for variant in launched[:4]] == [(0,), (1,)] * 2
+    assert_same_results(actual, kernel_paths.paths("cpu")["groups in two passes"]())
 
 
 SUBSETS = [each for size in range(1, 5) for each in itertools.combinations(("x", "weight", "bias", "pre_bias"), size)]
