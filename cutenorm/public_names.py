@@ -7,8 +7,17 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-# Each module that an old pickle may name and that is gone, with the one that has its contents.
-FORMER_MODULES = {"cutenorm.functional": "cutenorm"}
+# Each module that an old pickle may name and that is gone, with the ones that have its contents.
+FORMER_MODULES = {
+    "functional": [""],
+    "fusion": [],
+    "fusion.errors": [""],
+    "fusion.fused": [""],
+    "integrations": [],
+    "integrations.patching": ["", ".patching.subclassing"],
+    "integrations.report": [".patching.report"],
+    "integrations.backend": [".backend.backend_name"],  # An earlier install's entry point names it.
+}
 
 
 def publish(module: ModuleType) -> None:
@@ -21,5 +30,8 @@ def publish(module: ModuleType) -> None:
 
 
 def restore_former_modules() -> None:
-    for former, present in FORMER_MODULES.items():
-        sys.modules[former] = import_module(present)
+    for former, homes in FORMER_MODULES.items():
+        sys.modules[f"cutenorm.{former}"] = module = ModuleType(f"cutenorm.{former}")
+        for home in homes:
+            contents = vars(import_module(f"cutenorm{home}"))
+            vars(module).update({name: value for name, value in contents.items() if not name.startswith("__")})

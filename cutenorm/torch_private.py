@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pkgutil import resolve_name
-from threading import get_ident
+from threading import current_thread, get_ident, main_thread
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -128,8 +128,13 @@ def constant_under_dynamo(function: Function) -> Function:
     return function
 
 
-def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
-    return [table for name, table in vars(module).items() if name.endswith(("ward_hooks", "ward_pre_hooks"))]
+def hook_table_names() -> list[str]:
+    """Returns the attributes of a module that make `__call__` do more than `forward`."""
+    return ["_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"]
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in hook_table_names()]
 
 
 # The older vmap, behind `is_grads_batched` and `jacobian(vectorize=True)`.
@@ -143,16 +148,57 @@ DYNAMO_REGISTRY = "torch._dynamo.backends.registry"
 INDUCTOR = "torch._inductor"
 
 
+TORCH_OP_HOMES = [find(f"torch:_C.{name}") for name in ("_VariableFunctions", "_nn", "_linalg", "_special", "_fft")]
+OP_TYPES = required("torch._ops:OpOverload"), required("torch._ops:OpOverloadPacket")
+MAKE_DUAL = find("torch:_make_dual")
+FakeTensor = required("torch._subclasses.fake_tensor:FakeTensor")
+# torch's own tracers give a function these in place of plain tensors.
+TRACING_TENSORS = FakeTensor, required("torch._subclasses.functional_tensor:FunctionalTensor")
+
+
+class FakeMode(required("torch._subclasses.fake_tensor:FakeTensorMode")):  # type: ignore[misc]
+    @property
+    def avoid_device_init(self) -> bool:
+        """With no GPU, torch 2.11 would keep a pointer into this thread, which crashes once the thread has ended."""
+        return current_thread() is main_thread() and super().avoid_device_init
+
+
+def new_fake_mode() -> Any:
+    with without_modes():
+        return FakeMode()
+
+
 @contextmanager
-def fake_tensors() -> Iterator[None]:
+def fake_tensors(mode: Any) -> Iterator[None]:
     """Inside it, new tensors have a device but no memory, and an op that raises does not log its error too."""
     log, thread = logging.getLogger("torch._subclasses.fake_tensor"), get_ident()
     log.addFilter(is_another_threads := lambda record: record.thread != thread)
     try:
-        with required("torch._subclasses.fake_tensor:FakeTensorMode")():
+        with mode:
             yield
     finally:
         log.removeFilter(is_another_threads)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Inside it, ops reach no mode, transform or tracer, and Dynamo compiles no frame. Autocast stays on."""
+    core: Any = torch._C
+    keys = core.DispatchKey
+    with ExitStack() as stack:
+        stack.callback(core._dynamo.eval_frame.set_eval_frame, core._dynamo.eval_frame.set_eval_frame(None))
+        stack.enter_context(core._EnableTorchFunction())
+        for _ in range(core._len_torch_function_stack()):
+            stack.callback(core._push_on_torch_function_stack, core._pop_torch_function_stack())
+        stack.enter_context(required("torch.utils._python_dispatch:_disable_current_modes")())
+        stack.enter_context(required("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")())
+        if tracing_state := core._get_tracing_state():
+            stack.callback(core._set_tracing_state, tracing_state)
+            core._set_tracing_state(None)
+        included = core.DispatchKeySet(keys.BackendSelect) | core.DispatchKeySet(keys.ADInplaceOrView)
+        autocast = core.DispatchKeySet(keys.AutocastCPU) | core.DispatchKeySet(keys.AutocastCUDA)
+        stack.enter_context(core._ForceDispatchKeyGuard(included, core._dispatch_tls_local_exclude_set() & autocast))
+        yield
 
 
 def inductor(name: str) -> Any:
@@ -160,6 +206,40 @@ def inductor(name: str) -> Any:
     return find(f"{INDUCTOR}.{name}")
 
 
-def compile_with_inductor(module: Any, example_inputs: list[Any], mode: str | None, options: dict[str, Any]) -> Any:
-    """Takes `mode` and `options` as torch.compile does for its own backend."""
-    return required("torch:_TorchCompileInductorWrapper")(mode, options, None)(module, example_inputs)
+def inductor_compiler(mode: str | None, options: dict[str, Any] | None) -> Any:
+    """Returns torch.compile's default backend, which has its options in `config`."""
+    return required("torch:_TorchCompileInductorWrapper")(mode, options, None)
+
+
+def frame_locals() -> dict[str, Any]:
+    """Returns the local variables of the frame that Dynamo is compiling."""
+    return required("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx().f_locals
+
+
+def uncompiled(model: Any) -> Any:
+    """Returns the module inside what torch.compile has returned, or else `model` itself."""
+    return getattr(model, "_orig_mod", model)
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def has_out_argument(op: Any) -> bool:
+    return any(each.is_out for each in op._schema.arguments)
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def written_arguments(op: Any, named: dict[str, Any]) -> list[Any]:
+    """It also knows of the writes that a schema leaves out, such as batch_norm's to its running statistics."""
+    schema = torch._C._SchemaInfo(op._schema)
+    schema.add_argument_values({name: value for name, value in named.items() if type(value) is bool})
+    return [value for name, value in named.items() if schema.is_mutable(name)]
+
+
+def has_effects(op: Any) -> bool:
+    """Tests whether an op does more than its schema says, as a collective or a print does."""
+    return "c10d" in op.namespace or required("torch._higher_order_ops.effects:_get_effect")(op) is not None

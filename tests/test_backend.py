@@ -12,8 +12,9 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import cutenorm
+from cutenorm.backend import fusing
+from cutenorm.backend.report import log_entries
 from cutenorm.formula.text import from_text
-from cutenorm.integrations import backend
 from cutenorm.spec import Target
 from perf.blocks import BLOCKS, GROUP_NORMS, Block
 
@@ -121,7 +122,7 @@ def fusing_backend(formulas, inner="aot_eager"):
     """It lists the formulas that it has put in."""
 
     def compile_graph(module, examples):
-        backend.replace_norms(module)
+        log_entries(fusing.fuse_module(module, fusing.ALL_DEVICES))
         for graph in (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)):
             calls = graph.find_nodes(op="call_function", target=torch.ops.cutenorm._call.default)
             formulas.extend(from_text(node.args[2]) for node in calls)
@@ -276,19 +277,9 @@ def test_under_autocast_the_norm_stores_what_the_gemm_reads(device):
     assert [output.dtype for output in formulas[0].outputs] == ["bfloat16"]
 
 
-def test_the_log_says_what_was_fused_and_why_not_more(caplog):
-    def function(x, r, w, b):
-        return F.layer_norm(x + r, (64,)) @ w, F.rms_norm(x.sin(), (64,))
-
-    with caplog.at_level(logging.INFO, "cutenorm"):
-        torch.compile(function, backend=fusing_backend([]))(*tensors_for("cpu", FP32))
-    fused, left = [record.message for record in caplog.records if record.name == "cutenorm"]
-    assert "add, layer_norm" in fused and "matmul needs its result" in fused and "fewer bytes" in left
-
-
 @pytest.mark.long
 def test_a_formula_whose_kernel_spills_is_left(monkeypatch, caplog):
-    monkeypatch.setattr(backend, "target_of", lambda device: Target.named("sm_90"))
+    monkeypatch.setattr(fusing, "target_of", lambda device: Target.named("sm_90"))
 
     def function(x, *gains):
         y = F.layer_norm(x, x.shape[-1:])

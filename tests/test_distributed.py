@@ -1,13 +1,19 @@
 """DTensor and FSDP2, with two gloo ranks on the CPU."""
 
 import copy
+import itertools
+import warnings
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import cutenorm
+from cutenorm.ops import cpu
 
 from .helpers import FP32, inputs
+from .test_patch import WIDTH, Written, llama
 
 
 def check_sharded_norm(mesh, axis, weight_shape, compiled):
@@ -44,6 +50,23 @@ def check_a_sharded_row_is_gathered(mesh):
         sharded = distribute_tensor(x, mesh, [Shard(1)])
         torch.testing.assert_close(cutenorm.rmsnorm(sharded).full_tensor(), cutenorm.rmsnorm(x))
         torch.testing.assert_close(cutenorm.transpose(sharded).full_tensor(), x.t())
+
+
+def check_patched_and_fused_norms_keep_eagers_placements(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    torch.manual_seed(0)
+    theirs = Written(llama)
+    theirs.scale = torch.nn.Parameter(distribute_tensor(theirs.scale.detach(), mesh, [Replicate()]))
+    cutenorm.patch(patched := copy.deepcopy(theirs))
+    for ours, axis in itertools.product((patched, cutenorm.fuse(theirs)), (0, 1, 2)):
+        x = distribute_tensor(torch.randn(4, 6, WIDTH), mesh, [Shard(axis)])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            actual, wanted = ours(x), theirs(x)
+        assert actual.placements == wanted.placements == (Shard(axis),)
+        assert any("sharded along the normalised axis" in str(each.message) for each in caught) == (axis == 2)
+        torch.testing.assert_close(actual.full_tensor(), wanted.full_tensor())
 
 
 def check_block_scales(mesh):
@@ -113,6 +136,35 @@ def check_fsdp(mesh, rank):
     )
 
 
+def check_fsdp_with_the_pass_enabled(mesh, rank):
+    from torch.distributed.fsdp import fully_shard
+
+    from cutenorm.backend import inductor_pass
+
+    torch.manual_seed(0)
+    whole = torch.nn.Sequential(
+        *(torch.nn.Sequential(torch.nn.LayerNorm(16), torch.nn.Linear(16, 16)) for _ in range(2))
+    )
+    sharded, x = copy.deepcopy(whole), torch.randn(2, 4, 16)
+    for layer in sharded:
+        layer.forward = torch.compile(layer.forward)
+        fully_shard(layer, mesh=mesh)
+    inductor_pass.ENABLED_DEVICES = ("cpu",)
+    with cutenorm.enable(), mock.patch.object(cpu, "evaluate", wraps=cpu.evaluate) as calls:
+        fully_shard(sharded, mesh=mesh)(x[rank]).sin().mean().backward()
+    whole(x).sin().mean().backward()
+    assert calls.call_count == 4
+    torch.testing.assert_close(
+        *([p.grad.full_tensor() for p in sharded.parameters()], [p.grad for p in whole.parameters()])
+    )
+
+
+def run_compiling_rank(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    check_fsdp_with_the_pass_enabled(dist.device_mesh.init_device_mesh("cpu", (2,)), rank)
+    dist.destroy_process_group()
+
+
 def run_rank(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
@@ -121,6 +173,7 @@ def run_rank(rank, store):
         for weight_shape in ((32,), (4, 1, 32)):
             check_sharded_norm(mesh, axis, weight_shape, compiled=False)
     check_a_sharded_row_is_gathered(mesh)
+    check_patched_and_fused_norms_keep_eagers_placements(mesh)
     check_block_scales(mesh)
     check_frozen_x(mesh)
     check_group_norm_and_rope(mesh)
@@ -130,3 +183,8 @@ def run_rank(rank, store):
 
 def test_two_ranks(tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
+
+
+@pytest.mark.long
+def test_two_ranks_that_compile(tmp_path):
+    torch.multiprocessing.spawn(run_compiling_rank, (tmp_path / "store",), nprocs=2)

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+import cutenorm
+
 from .helpers import ROOT
 
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -14,6 +16,7 @@ PAGES = [page for page in MANUAL if EXAMPLE.search(page.read_text())]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page):
     exec(compile("\n".join(EXAMPLE.findall(page.read_text())), str(page), "exec"), {"__name__": "example"})
+    cutenorm.disable()
 
 
 def test_the_tour_of_the_kernels_quotes_real_code():

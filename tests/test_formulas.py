@@ -28,6 +28,8 @@ IN_TORCH = {
     "negate": torch.neg,
     "fma": lambda a, b, c: a * b + c,
     "if_positive": lambda test, a: torch.where(test > 0, a, 0 * test),
+    "unless_positive": lambda test, a: torch.where(test > 0, 0 * test, a),
+    "deviation": torch.sqrt,
     "at_least": torch.maximum,
     "sqrt": torch.sqrt,
     "rsqrt": torch.rsqrt,
@@ -75,7 +77,9 @@ def test_a_steps_value_and_derivative(device, name):
     node = STEPS[name](*operands)
     formula = Formula(operands, (), (Output("y", node, "float32", "element" if node.is_wide else "row"),))
     tensors = [3 * randn(5, 100, device=device, dtype=FP32) for _ in operands]
-    tensors = [(tensor.abs() if "sqrt" in name else tensor).requires_grad_() for tensor in tensors]
+    tensors = [
+        (tensor.abs() if "sqrt" in name or name == "deviation" else tensor).requires_grad_() for tensor in tensors
+    ]
     (ours,) = torch.ops.cutenorm._evaluate(tensors, -1, to_text(formula), [])
     exact, dy = IN_TORCH[name](*(tensor.double() for tensor in tensors)), torch.randn_like(ours)
     torch.testing.assert_close(ours, exact.float())

@@ -11,10 +11,10 @@ from torch import nn
 
 import cutenorm
 from cutenorm import FusionError, fuse
-from cutenorm.fusion import errors, fused
 from cutenorm.runtime.execution import recording
 from cutenorm.spec import Target
 from cutenorm.tiling import shared_memory_bound
+from cutenorm.tracing import cache, errors
 
 from .helpers import BF16, DTYPES, FP16, FP32, kernels_of, laid_out, randn
 
@@ -199,8 +199,8 @@ def test_it_saves_the_fewest_bytes(device):
 
 
 def test_a_new_row_count_traces_and_compiles_nothing(monkeypatch):
-    traces, function, real = [], fuse(sandwich), fused.trace
-    monkeypatch.setattr(fused, "trace", lambda *arguments: traces.append(arguments) or real(*arguments))
+    traces, function, real = [], fuse(lambda *tensors: sandwich(*tensors)), cache.attempt
+    monkeypatch.setattr(cache, "attempt", lambda *arguments: traces.append(arguments) or real(*arguments))
     with recording(Target.named("sm_90")) as recorder:
         for rows in range(2, 40):
             gradients(function, tensors_for("meta", rows=(3, rows)))

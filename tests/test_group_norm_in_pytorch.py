@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import cutenorm
 from cutenorm import FusionError, fuse
-from cutenorm.fusion import fused
+from cutenorm.tracing import cache
 
 from .helpers import BF16, DTYPES, FP32, kernels_of, python, randn
 from .test_fuse import assert_like_eager, gradients
@@ -188,8 +188,8 @@ def test_fuses_gradients_and_layout(device, name):
 
 
 def test_fuse_traces_no_new_image_size(device, monkeypatch):
-    traces, function, real = [], fuse(BLOCKS["a UNet's"]), fused.trace
-    monkeypatch.setattr(fused, "trace", lambda *arguments: traces.append(arguments) or real(*arguments))
+    traces, function, real = [], fuse(BLOCKS["a UNet's"]), cache.attempt
+    monkeypatch.setattr(cache, "attempt", lambda *arguments: traces.append(arguments) or real(*arguments))
     counts = [function(*tensors_for(device, samples=size, side=size + 1)) is None or len(traces) for size in (2, 3, 5)]
     assert counts[0] == counts[-1]
     assert device == "cpu" or len(kernels_of(lambda tensors=tensors_for(device): function(*tensors))) == 1  # noqa: B008

@@ -13,7 +13,7 @@ from scripts.seeded_calls import draw
 
 from .helpers import FP32, assert_same_results, check, inputs, long_except, randn
 from .interpreter import interpreted
-from .random_calls import RandomCall
+from .random_calls import RandomCall, assert_as_accurate_as_torch
 from .test_plans import launches_of
 
 PATHS = list(kernel_paths.paths("meta"))
@@ -106,4 +106,4 @@ def test_random_calls_and_their_second_derivatives(seed):
     with interpreted(["sm_80", "sm_89", "sm_90", "sm_120"][seed % 4]) as launched:
         actual = RandomCall(seed, "cpu", 2**15, [FP32]).run()
     assert launched
-    assert_same_results(actual, RandomCall(seed, "cpu", 2**15, [FP32]).run())
+    assert_as_accurate_as_torch(actual, seed, 2**15)

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from ..formula.text import from_text
-from ..fusion.assembly import Program
-from ..fusion.fused import TENSOR, run_with_views
-from ..fusion.tracing import quietly
-from ..fusion.views import take_views
-from ..integrations.patching import patch, unpatch
-from ..integrations.probe import ANY_WIDTH, Shape, blank, guesses, tensor_counts
-from ..integrations.stand_in import StandIn, unfit_program
 from ..ops.evaluation import WHERE_IT_PAYS, evaluation
+from ..patching.patched_forward import unfit_program
+from ..patching.probe import ANY_WIDTH, Guess, Shape, guesses, tensor_counts, trace_guess
+from ..patching.selection import patch, unpatch
+from ..tracing.assembly import Program
+from ..tracing.programs import run_program
+from ..tracing.tensor_meta import TensorMeta
+from ..tracing.trace import quietly
+from ..tracing.views import take_views
 
 CUDA = torch.device("cuda", 0)
 
@@ -41,49 +42,36 @@ def model_on_meta(config: dict[str, Any]) -> nn.Module:
 
 class FoundNorm:
     def __init__(self, name: str, module: nn.Module) -> None:
-        self.name, self.module, self.stand_in = name, module, StandIn(type(module).forward)
-        state, behaviour = self.stand_in.refresh(module)
-        self.tensors = [read() for read in state.tensors]
-        self.key = behaviour, *(each.shape for each in self.tensors)
+        self.name, self.module = name, module
 
-    def traces(self, x: Shape, dtype: torch.dtype, weight_dtype: torch.dtype) -> list[tuple[Program, list[Any]]]:
-        """With and without an optional second tensor. Each comes with the dtypes and shapes of its tensors."""
-        own = [(tuple(each.shape), weight_dtype if each.is_floating_point() else each.dtype) for each in self.tensors]
-        found = []
-        for count in tensor_counts(self.stand_in.forward):
-            tensors = [*[(x, dtype)] * count, *own]
-            described = tuple(blank(*each, CUDA) for each in tensors)
-            try:
-                with quietly():
-                    program = self.stand_in.traced(self.module, ((TENSOR,) * count, (), None, ()), described, "")
-            except Exception:  # the module takes no such input
-                continue
-            found += [(program, tensors)] if program and not unfit_program(program) else []
-        return found
+    def traces(self, x: Shape, dtype: torch.dtype, weight_dtype: torch.dtype) -> list[tuple[Program, list[TensorMeta]]]:
+        """Returns the programs with and without an optional second tensor, each with its tensors."""
+        counts = tensor_counts(type(self.module).forward)
+        attempts = [trace_guess(self.module, Guess(x), count, (dtype, weight_dtype), CUDA) for count in counts]
+        found = [(each.outcome, each.metas) for each in attempts if isinstance(each.outcome, Program)]
+        return [(program, metas) for program, metas in found if not unfit_program(program)]
 
-    def usual_traces(self, x: Shape) -> list[tuple[Program, list[Any]]]:
+    def usual_traces(self, x: Shape) -> list[tuple[Program, list[TensorMeta]]]:
         return self.traces(x, torch.bfloat16, torch.bfloat16)
 
     def input_shape(self) -> Shape | None:
-        own = [tuple(each.shape) for each in self.tensors]
-        shapes = (x for x, tensors in guesses(self.module, self.tensors) if tensors == own)
-        return next(filter(self.usual_traces, shapes), None)
+        return next(filter(self.usual_traces, (each.x for each in guesses(self.module) if not each.parameters)), None)
 
     def calls(self, x: Shape, dtypes: Sequence[torch.dtype], weights: Sequence[torch.dtype]) -> Iterator[partial[Any]]:
         for dtype, weight_dtype in product(dtypes, weights):
             for program, tensors in self.traces(x, dtype, weight_dtype):
-                yield partial(run_program, program, *on_meta(tensors))
+                yield partial(run_on, program, *on_meta(tensors))
 
 
-def on_meta(tensors: Sequence[tuple[Shape, torch.dtype]]) -> list[Tensor]:
-    return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in tensors]
+def on_meta(tensors: Sequence[TensorMeta]) -> list[Tensor]:
+    return [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in tensors]
 
 
-def run_program(program: Program, *tensors: Tensor) -> Any:
-    return run_with_views(program, list(tensors))
+def run_on(program: Program, *tensors: Tensor) -> Any:
+    return run_program(program, tensors)
 
 
-def row_widths(program: Program, tensors: Sequence[tuple[Shape, torch.dtype]]) -> set[int]:
+def row_widths(program: Program, tensors: Sequence[TensorMeta]) -> set[int]:
     given, operation = on_meta(tensors), evaluation(WHERE_IT_PAYS, program.formula, program.numbers)
     shapes = [take_views(given[index], views).shape for index, views in program.operands]
     return {full[-1] for full in operation.part_shapes(shapes)}
@@ -115,8 +103,9 @@ def survey(model: nn.Module) -> Survey:
     found, report, norms = Survey(), patch(model), dict[Any, FoundNorm]()
     unpatch(model)
     for entry in report.replaced:
-        norm = FoundNorm(entry.name.partition(".")[2], model.get_submodule(entry.name))
-        norms.setdefault(norm.key, norm)
+        module = model.get_submodule(entry.name)
+        kind = type(module), entry.variant, module.extra_repr(), *(each.shape for each in module.parameters())
+        norms.setdefault(kind, FoundNorm(entry.name.partition(".")[2], module))
     for norm in norms.values():
         found.add(norm)
     refused: dict[str, str] = {}

@@ -141,9 +141,13 @@ if_positive: Step = Step(
     "if_positive", 2, dsl=lambda dsl, test, a: dsl.if_positive(test, a), torch=lambda test, a: a.where(test > 0, 0.0),
     derivative=lambda g, y, test, a: (None, if_positive(test, g)), zero_if=any,
 )
+unless_positive: Step = Step(
+    "unless_positive", 2, dsl=lambda dsl, test, a: dsl.unless_positive(test, a),
+    torch=lambda test, a: a.where(~(test > 0), 0.0), derivative=lambda g, y, test, a: (None, unless_positive(test, g)),
+)
 at_least = Step(
     "at_least", 2, dsl=lambda dsl, a, floor: dsl.maximum(a, floor), torch=lambda a, floor: a.maximum(floor),
-    derivative=lambda g, y, a, floor: (g - if_positive(floor - a, g), if_positive(floor - a, g)), zero_if=all,
+    derivative=lambda g, y, a, floor: (unless_positive(floor - a, g), if_positive(floor - a, g)), zero_if=all,
 )
 sqrt = Step(
     "sqrt", 1, dsl=lambda dsl, a: dsl.sqrt(a), torch=lambda a: a.sqrt(),
@@ -152,6 +156,11 @@ sqrt = Step(
 rsqrt = Step(
     "rsqrt", 1, dsl=lambda dsl, a: dsl.rsqrt(a), torch=lambda a: a.rsqrt(),
     derivative=lambda g, y, a: (g * y * y * y * -0.5,), singular=True, is_torch_op=True,
+)
+
+# The root in torch's `std`, which gives a constant row no gradient.
+deviation = Step(
+    "deviation", 1, definition=lambda a: sqrt(a), derivative=lambda g, y, a: (if_positive(y, g * 0.5 / y),)
 )
 
 # Activations.

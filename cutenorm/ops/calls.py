@@ -42,6 +42,12 @@ from .training import Training, training_of
 # (options, tensors, of which some may be None) -> the formula for those that are there. It checks the arguments.
 Describe = Callable[[Any, Sequence[Any]], Request]
 
+SAVED_TENSOR_WRITTEN = (
+    "A tensor that a cutenorm kernel saved for its backward was modified by an inplace operation. The kernel saves its "
+    "own input or output, where eager torch may save a copy. Write `x = x + y` for `x += y`, or name the module in "
+    "`cutenorm.patch(model, skip=...)`."
+)
+
 
 class Route:
     """All that a plain call found out, kept for the next ones with the same options and kinds of tensor."""
@@ -150,7 +156,12 @@ def gradients(ctx: Any, *incoming: Tensor | None) -> Sequence[Tensor | None]:
     backward = training.passes.get(key)
     if backward is None:
         backward = training.passes[key] = training.backward(incoming, ctx.needs_input_grad[1:], is_grad_enabled())
-    tensors = ctx.saved_tensors + incoming
+    try:
+        tensors = ctx.saved_tensors + incoming
+    except RuntimeError as error:
+        if "inplace operation" not in str(error):
+            raise
+        raise RuntimeError(f"{SAVED_TENSOR_WRITTEN} torch says: {error}") from None
     outputs = call(already_described, backward.operation, backward.pick_operands(tensors)) if backward.operation else ()
     return backward.pick_gradients((*tensors, *outputs, None))
 

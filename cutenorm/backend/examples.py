@@ -1,0 +1,53 @@
+"""Dynamo gives each node of its graph an *example*: a fake tensor with the node's dtype, sizes, strides and aliases."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..torch_private import FakeTensor, write_count
+from ..tracing.views import shares_memory
+
+
+def value_of(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(value_of(node), Tensor)
+
+
+def tensors_of(node: Any) -> list[Tensor]:
+    value = value_of(node)
+    return [each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, Tensor)]
+
+
+def hint(number: Any, if_unknown: int = 0) -> Any:
+    """Returns a symbolic number's present value, with no guard. One that depends on data has none."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number
+    return number.node.hint if number.node.has_hint() else if_unknown
+
+
+def elements_of(node: Node) -> int:
+    return sum(hint(each.numel()) for each in tensors_of(node))
+
+
+def bytes_of(node: Node) -> int:
+    return sum(hint(each.numel()) * each.element_size() for each in tensors_of(node))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """A subclass, such as DTensor, keeps its own type in the graph."""
+    return type(tensor) is FakeTensor and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def aliases(first: Any, second: Any) -> bool:
+    pairs = ((own, other) for own in tensors_of(first) for other in tensors_of(second))
+    return any(is_plain(own) and is_plain(other) and shares_memory(own, other) for own, other in pairs)
+
+
+def is_ever_written(node: Node) -> bool:
+    """Dynamo has run the whole graph on the examples, so their counts show writes through any view, at any time."""
+    return any(each.is_inference() or write_count(each) for each in tensors_of(node))

@@ -1,0 +1,160 @@
+"""Edits that change no result, and that show each norm's neighbours as Inductor will see them.
+
+They touch only nodes whose target is a known function of torch's, or whose facts show that they do nothing.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import has_static_value
+
+from .examples import is_ever_written, is_tensor, value_of
+from .graph_nodes import facts, is_barrier, is_view, readers_of
+
+CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+TRANSPOSED_CONVOLUTIONS = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+# Autocast casts the first argument of each of these to its own dtype.
+PRODUCTS = (F.linear, torch.matmul, operator.matmul, torch.mm, torch.bmm, *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS)
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def calls(node: Node, functions: tuple[Any, ...]) -> bool:
+    is_listed = node.op == "call_function" and any(node.target is each for each in functions)
+    return is_listed and bool(node.args) and not is_barrier(node)
+
+
+def replace_uses(node: Node, value: Any) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda each: value if each is node else each)
+
+
+def compute_example(node: Node, trains: bool) -> None:
+    """`trains` says whether gradients are on at the node."""
+    arguments, keywords = map_arg((node.args, node.kwargs), value_of)
+    function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+    with value_of(node.args[0]).fake_mode, torch.set_grad_enabled(trains):
+        node.meta["example_value"] = function(*arguments, **keywords)
+
+
+def insert_before(place: Node, target: Callable[..., Any] | str, *arguments: Any, trains: bool) -> Node:
+    """A string names a method."""
+    with place.graph.inserting_before(place):
+        node = place.graph.create_node("call_method" if isinstance(target, str) else "call_function", target, arguments)
+    compute_example(node, trains)
+    return node
+
+
+def fold_sizes(graph: Graph) -> None:
+    """Takes each size from the first node that has it, so that asking a result's size is no use of the result."""
+    first: dict[Any, Node] = {}
+    for node in list(graph.nodes):
+        value = value_of(node)
+        if isinstance(value, torch.SymInt) and node.op != "placeholder" and has_static_value(value):
+            replace_uses(node, int(value))
+        elif isinstance(value, torch.SymInt):
+            replace_uses(node, first.setdefault(value.node.expr, node))
+        elif type(value) is int and node.op != "placeholder":
+            replace_uses(node, value)
+        elif isinstance(value, torch.Size):
+            sizes: list[Any] = list(value)
+            known = [int(size) if has_static_value(size) else first.get(size.node.expr) for size in sizes]
+            replace_uses(node, node if None in known else tuple(known))
+    for node in reversed(list(graph.nodes)):
+        is_size = isinstance(value_of(node), int | torch.SymInt | torch.Size)
+        if is_size and node.target in ("size", operator.getitem) and not node.users:
+            graph.erase_node(node)
+
+
+def drop_idle_steps(graph: Graph) -> None:
+    """A tensor with two names would be read twice."""
+    for node in [each for each in graph.nodes if is_view(each)]:
+        if facts(node).is_idle or value_of(node) is value_of(node.args[0]):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+def only_repeats(node: Any) -> bool:
+    """Tests for a view or an expansion of one tensor that has one reader, and to which nothing writes."""
+    if not node.op.startswith("call") or is_barrier(node) or facts(node).computes or len(node.users) > 1:
+        return False
+    tensors = [each for each in node.all_input_nodes if not isinstance(value_of(each), torch.SymInt)]
+    return is_tensor(node) and tensors == [node.args[0]] and is_tensor(tensors[0]) and not is_ever_written(tensors[0])
+
+
+def show_autocasts_casts(graph: Graph) -> None:
+    """Spells out the casts of a product's operands, which a norm before it can then store in 16 bits.
+
+    A cast goes ahead of the steps that only repeat a tensor, as grouped-query attention does with K.
+    """
+    for node in [each for each in graph.nodes if calls(each, (*PRODUCTS, F.scaled_dot_product_attention))]:
+        y = value_of(node)
+        for place, x in enumerate(node.args[: 1 if calls(node, PRODUCTS) else 2]):
+            if value_of(x).dtype != torch.float32 or y.dtype not in HALVES:
+                continue
+            chain = [node]
+            while node.args.count(node.args[place]) == 1 and only_repeats(x) and not is_ever_written(x):
+                chain, x = [x, *chain], x.args[0]  # type: ignore[list-item, union-attr]
+            trains = [value_of(each).requires_grad for each in chain]
+            chain[0].update_arg(0 if chain[1:] else place, insert_before(chain[0], "to", x, y.dtype, trains=trains[0]))
+            for each, flag in zip(chain[:-1], trains, strict=False):
+                compute_example(each, flag)
+
+
+def merge_equal_casts(graph: Graph) -> None:
+    """A norm's result would be stored once for each. Only a write, or the graph's caller, could tell them apart."""
+    casts: dict[tuple[Any, ...], Node] = {}
+    for node in list(graph.nodes):
+        if is_barrier(node) or facts(node).written:
+            casts.clear()
+        elif facts(node).ops == ("_to_copy",) and not is_ever_written(node):
+            if any(each.op == "output" or is_barrier(each) for each in readers_of(node)):
+                continue
+            example = value_of(node)
+            first = casts.setdefault((node.args[0], example.dtype, example.device, str(example.stride())), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+
+
+def split_off_biases(graph: Graph) -> None:
+    """On a GPU, torch and Inductor both add a convolution's bias in a step of its own."""
+    for node in [each for each in graph.nodes if calls(each, CONVOLUTIONS) and len(each.args) > 2]:
+        y, bias = value_of(node), node.args[2]
+        if is_tensor(bias) and y.dim() == value_of(node.args[1]).dim():
+            users, insert = list(node.users), partial(insert_before, node.next, trains=y.requires_grad)
+            lined_up = insert(operator.getitem, bias, (slice(None), *[None] * (y.dim() - 2)))
+            total = insert(
+                operator.add, node, lined_up if value_of(bias).dtype == y.dtype else insert("to", lined_up, y.dtype)
+            )
+            node.meta["example_value"], total.meta["example_value"] = value_of(total), y  # Later views are of y.
+            node.update_arg(2, None)
+            for user in users:
+                user.replace_input_with(node, total)
+            repeat_for_group_norm(total)
+
+
+def repeat_for_group_norm(total: Node) -> None:
+    """With an add of its own, a GroupNorm need not store the sum beside its result, which is a third image in memory.
+
+    In training the one sum stays, since the backward kernel then adds up its gradients.
+    """
+    norm = min(total.users, default=total)
+    if facts(norm).in_groups and len(total.users) > 1 and not value_of(total).requires_grad:
+        node = total.next
+        while node is not norm and not is_barrier(node):
+            node = node.next
+        if node is norm:
+            norm.replace_input_with(total, insert_before(norm, operator.add, *total.args, trains=False))
+
+
+def prepare(graph: Graph) -> None:
+    fold_sizes(graph)
+    drop_idle_steps(graph)
+    show_autocasts_casts(graph)
+    merge_equal_casts(graph)
+    split_off_biases(graph)

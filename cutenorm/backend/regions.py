@@ -1,0 +1,175 @@
+"""The sets of nodes round a norm that one kernel might compute, and what each would cost in memory traffic."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+
+from torch.fx import Node
+
+from .examples import bytes_of, elements_of, is_tensor, tensors_of
+from .graph_nodes import facts, is_barrier, is_fusible, is_view, name_of, obstacle_in, readers_of, source_of
+from .norms import Norm
+from .report import Stop
+
+MOST_BEFORE, MOST_AFTER = 16, 96  # nodes on either side of a norm's reduction
+
+
+@dataclass(frozen=True)
+class Region:
+    nodes: tuple[Node, ...]  # in the graph's order
+
+    @cached_property
+    def inputs(self) -> list[Node]:
+        members = set(self.nodes)
+        return list({source: None for node in self.nodes for source in node.all_input_nodes if source not in members})
+
+    @cached_property
+    def outputs(self) -> list[Node]:
+        members = set(self.nodes)
+        return [node for node in self.nodes if not members.issuperset(node.users)]
+
+    @property
+    def in_groups(self) -> bool:
+        return any(facts(node).in_groups for node in self.nodes)
+
+    @property
+    def rotates(self) -> bool:
+        return any(facts(node).joins for node in self.nodes)
+
+    @property
+    def trains(self) -> bool:
+        return any(tensor.requires_grad for node in self.outputs for tensor in tensors_of(node))
+
+    @cached_property
+    def first_reader(self) -> Node:
+        """The launch goes just before it."""
+        return min(user for node in self.outputs for user in node.users if user not in self.nodes)
+
+    @property
+    def can_be_placed(self) -> bool:
+        """Tests whether its launch fits after its inputs and before its readers, with no barrier among its nodes."""
+        node = self.nodes[0]
+        while node is not self.nodes[-1]:
+            if is_barrier(node := node.next):
+                return False
+        return bool(self.outputs) and all(map(is_tensor, self.outputs)) and max(self.inputs) < self.first_reader
+
+    def joined(self, other: "Region") -> "Region":
+        return Region(tuple(sorted({*self.nodes, *other.nodes})))
+
+
+def is_read_in_part(node: Node) -> bool:
+    """As a ViT's last norm is, at its class token."""
+    return all(map(is_view, node.users)) and 2 * sum(map(elements_of, node.users)) < elements_of(node)
+
+
+def trimmed(nodes: Iterable[Node]) -> Region:
+    """Without the views at its edges, which cost nothing where they are."""
+    kept: dict[Node, None] = {}
+    for node in sorted(nodes):
+        if not is_view(node) or node.args[0] in kept:
+            kept[node] = None
+    for node in reversed(list(kept)):
+        if is_view(node) and not any(user in kept for user in node.users):
+            del kept[node]
+    return Region(tuple(kept))
+
+
+class Neighbourhood:
+    """The nodes round a norm that a region could hold, other than the `refused` ones."""
+
+    def __init__(self, norm: Norm, refused: Container[Node]) -> None:
+        self.norm, self.refused, seed = norm, refused, norm.reduction
+        self.size = elements_of(next(filter(is_tensor, seed.all_input_nodes)))
+        self.blocker: Node | None = None  # the first node that needs the norm and cannot join it, or a barrier before
+        self.after, self.later = [seed], set[Node]()
+        start, stop = seed.prev, None
+        while start.op != "root" and not is_barrier(start):
+            start = start.prev
+        self.start = start.next
+        # What needs the norm and cannot join it; and of that, what has to wait for a kernel that is not Inductor's.
+        members, outside, node = {seed}, set[Node](), seed.next
+        while node.op != "root":
+            stop, sources = stop or (node if is_barrier(node) else None), node.all_input_nodes
+            if not self.later.isdisjoint(sources):
+                self.later.add(node)
+            elif not outside.isdisjoint(sources) or not members.isdisjoint(sources):
+                if not stop and outside.isdisjoint(sources) and self.may_take(node) and len(members) < MOST_AFTER:
+                    members.add(node)
+                    self.after.append(node)
+                else:
+                    self.blocker = self.blocker or stop or node
+                    (outside if is_fusible(node) else self.later).add(node)
+            node = node.next
+
+    def may_take(self, node: Node) -> bool:
+        return node not in self.refused and not obstacle_in(node)
+
+    def is_large(self, node: Node) -> bool:
+        return 2 * elements_of(node) >= self.size
+
+    def with_sources(self, after: list[Node], first: Node | None = None) -> set[Node]:
+        """Large ones from `first` on. Small ones, such as `1 + weight`, if nothing else needs them."""
+        found, pending = set(after), {source for node in after for source in node.all_input_nodes}
+        while pending:
+            pending.remove(node := max(pending))
+            if node in found or node < self.start or not self.may_take(node):
+                continue
+            if (not first or node >= first) if self.is_large(node) else found.issuperset(node.users):
+                found.add(node)
+                pending.update(node.all_input_nodes)
+        return found
+
+    def regions(self) -> Iterator[Region]:
+        sources = sorted(self.with_sources(self.after).difference(self.after))
+        firsts = [node for node in sources if self.is_large(node) and not is_view(node)][-MOST_BEFORE:]
+        counts = [index + 1 for index, node in enumerate(self.after) if self.is_large(node) and not is_view(node)]
+        for count, first in product(counts, [*firsts, self.after[-1].next]):
+            yield trimmed(self.with_sources(self.after[:count], first))
+
+    def added_traffic(self, region: Region) -> dict[Node, int]:
+        """Returns the bytes that cross its edges, for each neighbour with which Inductor would have fused the norm."""
+        added, members = Counter[Node](), set(region.nodes)
+        sources = {node: source_of(node) for node in region.inputs if self.is_large(node)}
+        last_product = max((each for each in sources.values() if not is_fusible(each)), default=None)
+        for node, source in sources.items():
+            others = [each for each in readers_of(source) if each not in members]
+            is_stored = last_product and any(each <= last_product for each in others)  # An earlier kernel needs it.
+            if is_fusible(source) and not is_stored:
+                added[source] += bytes_of(node) * (1 if others else 2)
+        for node in filter(self.is_large, region.outputs):
+            readers = [each for each in readers_of(node) if each not in members]
+            if at_once := [each for each in readers if is_fusible(each) and each not in self.later]:
+                added[at_once[0]] += bytes_of(node) * (2 if at_once == readers else 1)
+            if is_read_in_part(node):  # We would store all of it, and need its gradient, mostly zeros, in memory.
+                added[min(node.users)] += bytes_of(node)
+        if region.in_groups:  # It reads a second stream twice, and keeps it alive where Inductor adds in place.
+            added[region.nodes[0]] += 2 * sum(sorted(map(bytes_of, sources))[:-1])
+        return added
+
+    def excess_traffic(self, region: Region) -> int:
+        """Inductor reads x again for a rotation's partners; for GroupNorm it does, and copies x to another layout."""
+        largest = max(map(bytes_of, filter(self.is_large, region.inputs)), default=0)
+        return sum(self.added_traffic(region).values()) - (2 * largest if region.rotates or region.in_groups else 0)
+
+    @cached_property
+    def placeable_regions(self) -> list[Region]:
+        return [each for each in dict.fromkeys(self.regions()) if self.norm.root in each.nodes and each.can_be_placed]
+
+    def worthwhile_regions(self) -> list[Region]:
+        """Returns those that move no more bytes than Inductor would, the best first."""
+        paying = [each for each in self.placeable_regions if self.excess_traffic(each) <= 0]
+        return sorted(paying, key=lambda region: (sum(self.added_traffic(region).values()), -len(region.nodes)))
+
+    def obstacle(self) -> Stop:
+        """Names the op that keeps the norm out, where no region is worthwhile."""
+        if not self.placeable_regions:
+            blocker = self.blocker or self.norm.root
+            return Stop(name_of(blocker), obstacle_in(blocker) or "it needs a part of the norm before the rest can run")
+        added = self.added_traffic(min(self.placeable_regions[::-1], key=self.excess_traffic))
+        neighbour = max(added, key=added.__getitem__)
+        cause = "it reads only a part of the result" if is_view(neighbour) else obstacle_in(neighbour)
+        fact = f"{cause or 'it cannot join the kernel'}; Inductor fuses it with the norm, and so moves fewer bytes"
+        return Stop(name_of(neighbour), fact)

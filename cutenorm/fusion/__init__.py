@@ -1,1 +1,0 @@
-"""`fuse`, and the recogniser that turns plain torch code into a formula."""

@@ -1,0 +1,1 @@
+"""`patch`: makes the norm modules of an eager model run our kernels."""

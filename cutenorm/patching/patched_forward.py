@@ -1,0 +1,70 @@
+"""Runs a patched module's call as one formula, or decides that the module's own forward must."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..dtypes import dtype_name
+from ..formula.text import from_text
+from ..nn.functional import is_for_torch
+from ..ops.checks import FLOATS
+from ..runtime.bundle import BundleError
+from ..torch_private import TRACING_TENSORS, dual_level
+from ..tracing.assembly import Program
+from ..tracing.cache import Caller, Refusal
+from ..tracing.recogniser import count_norms
+from ..tracing.trace import is_tracing, tracing_threads
+
+# The reasons that have been given for each class, so that a model's hundred norms make one warning.
+warned: "weakref.WeakKeyDictionary[type, set[str]]" = weakref.WeakKeyDictionary()
+MOST_WARNINGS = 8  # for one class
+
+
+def unfit_program(program: Program) -> str | None:
+    if not count_norms([output.node for output in from_text(program.formula).outputs]):
+        return "it computes no LayerNorm, RMSNorm, GroupNorm or L2 norm"
+    return "it has a dropout, whose mask would change" if program.masks else None
+
+
+def objection(program: Program, tensors: Sequence[Tensor]) -> str | None:
+    if is_for_torch(tensors[0]) or type(tensors[0]) in TRACING_TENSORS:
+        return "a tracer is at work"
+    for tensor in (tensors[index] for index, _ in program.operands):
+        if (tensor.dim() and tensor.dtype not in FLOATS) or tensor.device.type not in ("cuda", "cpu"):
+            return f"cutenorm has no kernels for {dtype_name(tensor.dtype)} on {tensor.device.type}"
+    if program.transposes_groups:
+        return "its GroupNorm changes the layout, which torch does faster"
+    return "cutenorm has no forward-mode derivatives" if dual_level() >= 0 else unfit_program(program)
+
+
+class PatchedForward(Caller):
+    """The forward of one patched module. `function` is the code that it stands in for."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(objection)
+        self.function = function
+
+    def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """The module is the first of the arguments."""
+        if tracing_threads and is_tracing():
+            return self.function(*arguments, **keywords)
+        try:
+            outcome = self.run(self.function, arguments, keywords)
+        except (BundleError, ValueError, TypeError) as error:  # Nothing is written yet, and torch may take the call.
+            outcome = Refusal(str(error))
+        if type(outcome) is not Refusal:
+            return outcome
+        result = self.function(*arguments, **keywords)  # If the input is bad, this is the error to see.
+        if not any(map(is_for_torch, (*arguments, *keywords.values()))):
+            warn_once(arguments[0], outcome.reason)
+        return result
+
+
+def warn_once(module: nn.Module, reason: str) -> None:
+    given = warned.setdefault(type(module), set())
+    if reason not in given and len(given) < MOST_WARNINGS:
+        given.add(reason)
+        warnings.warn(f"cutenorm leaves a call of {type(module).__name__} to its own forward: {reason}", stacklevel=4)

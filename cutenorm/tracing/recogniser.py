@@ -1,0 +1,425 @@
+"""Turns torch ops into a formula, one at a time, as they run on tensors that have no memory.
+
+Arithmetic becomes steps, each followed by the rounding that eager torch makes.
+"""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dtypes import CODE_MAX, FLOATS, dtype_name
+from ..formula import steps
+from ..formula.analysis import pairings
+from ..formula.graph import Node, ancestors, literal, number, operand, substituted
+from ..formula.steps import rounded
+from ..formula.text import from_text
+from ..ops.checks import LARGEST_FLOAT
+from ..ops.library import ops
+from ..runtime.operation import memory_order
+from ..torch_private import DispatchMode, has_out_argument, tree_flatten, tree_map_only, without_modes
+from .aten import Axes, Rule, name_and_overload, rule_for
+from .errors import MOST_NORMS, MOST_OPS, FusionError, NeedsSizes, Unfollowed, UnknownOp, Unsupported, check_limit
+from .frames import PERMUTATIONS, RESHAPES, opposite_views
+from .pieces import Joiner, Piece
+from .views import (
+    ALONG_CHANNELS,
+    ANY_SIZE,
+    NEW_FIRST_AXIS,
+    Intermediate,
+    RowView,
+    Source,
+    Stored,
+    ViewStep,
+    changes_nothing,
+    row_view,
+    shares_memory,
+    take_views,
+)
+
+LITERALS = (0, 1, -1, 2, 0.5)  # other numbers are passed at launch, so that a new value compiles nothing
+# Views that do the same for any size, and those that take a part of one axis, with the place of their `dim` argument.
+VIEWS = {"alias", "unsqueeze", "squeeze", "t", "mT", "transpose", "permute", "movedim", "flatten", "view", "reshape"}
+VIEWS |= {"view_as_real"}
+PARTS = {
+    "select": 0,
+    "slice": 0,
+    "narrow": 0,
+    "unbind": 0,
+    "unflatten": 0,
+    "chunk": 1,
+    "split": 1,
+    "split_with_sizes": 1,
+}
+
+
+JOINS = {"cat", "stack", "view_as_complex"}  # They end or begin a rotation.
+EXPANSIONS = {"expand", "expand_as"}
+
+
+def is_view(op: Any) -> bool:
+    name, overload = name_and_overload(op)
+    return (name in VIEWS or name in PARTS) and overload != "dtype"
+
+
+class Recogniser(DispatchMode):
+    """Run it under inference_mode, where composite ops arrive whole, with autocast's casts before them."""
+
+    def __init__(self, has_dynamic_axes: bool, keeps_channels_last: bool) -> None:
+        """With `keeps_channels_last`, a GroupNorm of a channels-last input has that layout, which torch's may not."""
+        super().__init__()
+        self.has_dynamic_axes, self.keeps_channels_last = has_dynamic_axes, keeps_channels_last
+        self.tensors: list[Tensor] = []  # the inputs
+        self.kept: list[Tensor] = []  # every tensor, so that no id is used twice
+        self.traced: dict[int, Intermediate] = {}
+        self.expanded: set[int] = set()
+        self.leaves: dict[Source, Node] = {}
+        self.numbers: dict[Node, float] = {}
+        self.masks: dict[tuple[Node, Node], Tensor] = {}  # each dropout's keys, and its input
+        self.joiner, self.groups = Joiner(self), 0
+        self.axis, self.reduced_sizes = -1, set[int]()
+        self.ops, self.dispatched, self.dtype = 0, 0, "float32"
+        self.autocast: torch.dtype | None = None  # as it was where the present op was called
+        self.depends_on_gaps = False  # The code has treated a tensor with gaps otherwise than a dense one.
+        self.transposes_groups = False  # A GroupNorm's result has another layout than its input.
+
+    @property
+    def device(self) -> torch.device:
+        return next((each.device for each in self.tensors if each.is_cuda), torch.device("cpu"))
+
+    def add_input(self, tensor: Tensor) -> None:
+        self.remember(tensor, Intermediate(tensor, argument=len(self.tensors)))
+        self.tensors.append(tensor)
+
+    def note_autocast(self) -> None:
+        device = self.device.type
+        self.autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+    def depends_on(self, size: int) -> None:
+        if self.has_dynamic_axes and size and size % ANY_SIZE == 0:
+            raise NeedsSizes("it depends on a size that changes")
+
+    def is_number_on_host(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu and not tensor.dim() and self.device.type == "cuda"
+
+    def lookup(self, tensor: Tensor) -> Intermediate:
+        if id(tensor) not in self.traced:
+            raise Unsupported("on a tensor that was written through another view")
+        return self.traced[id(tensor)]
+
+    def remember(self, tensor: Tensor, traced: Intermediate) -> None:
+        self.kept.append(tensor)
+        self.traced[id(tensor)] = traced
+
+    def tensor_of(self, source: Source) -> Tensor:
+        return take_views(self.tensors[source.index_], source.views)
+
+    def leaf(self, source: Source) -> Node:
+        """Every leaf counts as an element until the whole shape is known."""
+        dtype = dtype_name(self.tensor_of(source).dtype)
+        if dtype not in FLOATS:
+            raise Unsupported(f"on a tensor of {dtype}")
+        return self.leaves.setdefault(source, operand(f"leaf {len(self.leaves)}", "element", dtype))
+
+    def number(self, value: float) -> Node:
+        self.numbers[made := number(f"number {len(self.numbers)}")] = float(value)
+        return made
+
+    def exact(self, value: Tensor | float) -> Node:
+        if not isinstance(value, Tensor):
+            if not isinstance(value, int | float) or not abs(value) <= LARGEST_FLOAT:
+                raise Unsupported(f"with {value!r}, which is no finite fp32 number")
+            return literal(value) if value in LITERALS else self.number(value)
+        traced = self.lookup(value)
+        if traced.argument is not None:
+            moves = [ViewStep("number_to_device", "", (self.device,))] if self.is_number_on_host(value) else []
+            return self.leaf(Source(traced.argument, (*traced.views, *moves)))
+        if traced.stored:
+            raise Unsupported("on codes or scales, which can only be returned")
+        if traced.node is None:
+            raise Unsupported("on a tensor that is complex or not yet filled, other than in a rotation")
+        return self.through_views(traced.node, traced) if traced.views else traced.node
+
+    def pointwise_sources(self, node: Node, traced: Intermediate) -> dict[Node, Source] | None:
+        """A view of pointwise arithmetic is that arithmetic on views of its leaves. These are those views."""
+        nodes = ancestors(steps.expanded([node]))
+        sources = {
+            leaf: source for source, leaf in self.leaves.items() if leaf in nodes and self.tensor_of(source).dim()
+        }
+        if any(each.reduces or each.step in ("dropout", "rotate") or each in self.joiner.pieces for each in nodes):
+            return None
+        only_permutes = all(step.op in PERMUTATIONS for step in traced.views)
+        tensors, base = {leaf: self.tensor_of(each) for leaf, each in sources.items()}, traced.base
+        if not (only_permutes or all(each.shape == base.shape for each in tensors.values())):
+            return None
+        return {
+            leaf: Source(index, views + (NEW_FIRST_AXIS,) * (base.dim() - tensors[leaf].dim()) + traced.views)
+            for leaf, (index, views) in sources.items()
+        }
+
+    def view_of_rows(self, node: Node, traced: Intermediate) -> RowView | None:
+        view = row_view(traced.base.shape, traced.views) if self.axis == -1 and not self.groups else None
+        return None if view and view.is_permuted and any(each.step == "dropout" for each in ancestors([node])) else view
+
+    def through_views(self, node: Node, traced: Intermediate) -> Node:
+        if (sources := self.pointwise_sources(node, traced)) is not None:
+            return substituted([node], {leaf: self.leaf(source) for leaf, source in sources.items()})[0]
+        view, width = self.view_of_rows(node, traced), traced.base.shape[-1]
+        if view is None:
+            raise Unsupported(f"on aten.{traced.views[0].op} of a result; take this view before the norm")
+        if not self.joiner.pieces.keys().isdisjoint(ancestors([node])):
+            return self.viewed_operands(node, view, width)
+        row = self.viewed_operands(node, view._replace(columns=range(width)), width)
+        return (
+            row
+            if len(view.columns) == width
+            else self.joiner.piece(Piece(row, view.columns, width), traced.views[-1].op)
+        )
+
+    def frame_among(self, tensors: Sequence[Tensor], result: Tensor) -> Intermediate | None:
+        """A result with views that its operands cannot be given."""
+        for tensor, traced in zip(tensors, map(self.lookup, tensors), strict=True):
+            if not (traced.node and traced.views and tensor.shape == result.shape and tensor.numel()):
+                continue
+            is_pointwise = self.pointwise_sources(traced.node, traced) is not None
+            if not (is_pointwise or self.view_of_rows(traced.node, traced)):
+                return traced
+        return None
+
+    def in_frame(self, frame: Intermediate, tensor: Tensor, is_result: bool = False) -> Tensor:
+        traced = Intermediate(tensor) if is_result else self.lookup(tensor)
+        if (traced.views, traced.base.shape) == (frame.views, frame.base.shape):
+            views, moved = tuple[ViewStep, ...](), traced.base.view(traced.base.shape)
+        elif tensor.dim():
+            opposite = opposite_views(frame, tensor, (lambda size: None) if is_result else self.depends_on)
+            views, moved = traced.views + (opposite or ()), take_views(tensor, opposite or ())
+            if opposite is None or (is_result and not shares_memory(moved, tensor)):
+                raise Unsupported(f"on aten.{frame.views[0].op} of a result; take this view before the norm")
+        else:
+            return tensor
+        self.remember(moved, replace(traced, views=() if changes_nothing(traced.base.shape, views) else views))
+        return moved
+
+    def viewed_operands(self, node: Node, view: RowView, width: int) -> Node:
+        nodes, moved = ancestors([node]), {}
+        for source, leaf in [each for each in self.leaves.items() if each[1] in nodes]:
+            moved[leaf] = self.leaf(Source(source.index_, source.views + view.steps_for(self.tensor_of(source), width)))
+        for leaf, (row, columns, whole) in [each for each in self.joiner.pieces.items() if each[0] in nodes]:
+            row = self.viewed_operands(row, view._replace(columns=range(whole)), whole)
+            columns = columns[view.columns.start : view.columns.stop : view.columns.step]
+            moved[leaf] = self.joiner.piece(Piece(row, columns, whole), "slice")
+        return substituted([node], moved)[0]
+
+    def promoted(self, value: Tensor | float) -> Node:
+        is_rounded = isinstance(value, Tensor) and not self.is_number_on_host(value)
+        return rounded(self.exact(value), self.dtype) if is_rounded else self.exact(value)
+
+    def along(self, tensor: Tensor, axes: Axes) -> Node:
+        listed = [axes] if isinstance(axes, int) else list(axes or range(tensor.dim()))
+        if len(listed) != 1 or not tensor.dim():
+            raise Unsupported(f"over {len(listed)} axes; a row is one axis")
+        axis = listed[0] % tensor.dim() - tensor.dim()
+        if self.groups:
+            raise Unsupported("along a row, after a norm over groups of channels")
+        if self.reduced_sizes and axis != self.axis:
+            raise Unsupported(f"along axis {axis}, after a reduction along axis {self.axis}")
+        self.axis = axis
+        self.reduced_sizes.add(tensor.shape[axis])
+        return self.exact(tensor)
+
+    def in_groups(self, tensor: Tensor, groups: int) -> Node:
+        self.depends_on(groups)
+        if self.reduced_sizes or self.groups not in (0, groups):
+            raise Unsupported("after a reduction over other elements")
+        self.groups = groups
+        return self.exact(tensor)
+
+    def per_channel(self, vector: Tensor | None) -> Node | None:
+        if vector is None:
+            return None
+        nodes = ancestors([node := self.exact(vector)])
+        used = [
+            (source, leaf) for source, leaf in self.leaves.items() if leaf in nodes and self.tensor_of(source).dim()
+        ]
+        return substituted(
+            [node], {leaf: self.leaf(Source(index, (*views, ALONG_CHANNELS))) for (index, views), leaf in used}
+        )[0]
+
+    def mask_keys(self, tensor: Tensor) -> tuple[Node, Node]:
+        first, second = (operand(f"key {len(self.masks)}.{index}", "row", "float32") for index in range(2))
+        self.masks[first, second] = tensor
+        return first, second
+
+    def width(self) -> int:
+        self.depends_on(max(self.reduced_sizes))
+        return max(self.reduced_sizes)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim":  # It asks about a tensor, such as for its device.
+            return op(*args, **kwargs)
+        self.dispatched += 1
+        try:
+            if op is torch.ops.aten.lift_fresh.default:
+                return self.literal_tensor(op, args[0])
+            if not torch.is_grad_enabled():
+                raise Unsupported("under no_grad or in a custom autograd.Function; use detach()")
+            for tensor in tree_flatten((args, kwargs))[0]:
+                if isinstance(tensor, Tensor):
+                    self.lookup(tensor)
+            return self.translate(op, args, kwargs)
+        except Unsupported as reason:
+            raise FusionError(f"fuse cannot take {op.overloadpacket} {reason}") from None
+
+    def literal_tensor(self, op: Any, values: Tensor) -> Tensor:
+        """Takes `torch.tensor(number)`, whose values come in a real tensor."""
+        if values.dim():
+            raise Unsupported("of a tensor with axes that is made from Python numbers; pass it as an argument")
+        with without_modes():
+            number = values.item()
+        self.remember(result := op(values), Intermediate(result, self.exact(number)))
+        return result
+
+    def translate(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, overload = name_and_overload(op)
+        if op is ops._evaluate.default:
+            return self.quantising(*args)
+        if not has_out_argument(op) and (joined := self.joiner.translate(name, op, args, kwargs)) is not None:
+            return joined
+        if is_view(op) and not kwargs:
+            name = "reshape" if name == "view" else name  # The call's own tensor may have gaps that this one lacks.
+            return self.view(op, ViewStep(name, overload or "default", tuple(map(frozen, args[1:]))), args[0])
+        if name in EXPANSIONS:  # Operands broadcast anyway.
+            self.remember(result := op(*args, **kwargs), Intermediate(result, self.exact(args[0])))
+            self.expanded |= {id(result), id(self.lookup(args[0]).base)}
+            return result
+        if name.removesuffix("_") == "dropout" and not (args[1] and args[2]):  # torch returns the same tensor.
+            return args[0]
+        if name in ("layer_norm", "rms_norm") and len(args[1]) > 1:
+            return self.over_last_axes(op, *args)
+        if rule := rule_for(op, args):
+            return self.arithmetic(op, rule, args, kwargs, in_place=name.endswith("_"))
+        if name.endswith("_as") and name != "type_as":  # It will spell out the other tensor's sizes.
+            self.depends_on(args[1].numel())
+        return self.decomposed(op, args, kwargs)
+
+    def decomposed(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            # An op inside another meets autocast too, which torch has set aside by the time it gets here.
+            with self, torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
+                result = op.decompose(*args, **kwargs)
+        except FusionError as inner:
+            raise type(inner)(f"fuse cannot take {op.overloadpacket} (inside it, {inner})") from None
+        if result is NotImplemented:
+            raise UnknownOp(f"fuse cannot take {op.overloadpacket}")
+        return result
+
+    def quantising(self, operands: Sequence[Tensor], *request: Any) -> list[Tensor]:
+        """`quantise` or a `*_quant` function, whose steps join those of the function."""
+        formula = from_text(request[1])
+        if formula.outputs[0].dtype not in CODE_MAX or formula.parts[1:] or pairings(formula):
+            raise Unsupported("but for `quantise` and the `*_quant` functions; write the rest in plain torch")
+        results, x = ops._evaluate.default(operands, *request), operands[0]
+        self.along(x, -1)
+        known = dict(zip(formula.operands, map(self.exact, operands), strict=True))
+        known |= dict(zip(formula.numbers, map(self.number, request[2]), strict=True))
+        nodes = substituted([output.node for output in formula.outputs], known)
+        for output, node, result in zip(formula.outputs, nodes, results, strict=True):
+            if output.dtype in FLOATS and output.extent == "element":
+                self.remember(result, Intermediate(result, rounded(node, output.dtype)))
+            else:
+                self.remember(result, Intermediate(result, node, stored=Stored(output, x.shape)))
+        return results
+
+    def over_last_axes(self, op: Any, x: Tensor, shape: Sequence[int], *rest: Any) -> Tensor:
+        op(x, shape, *rest)  # raises what torch does for wrong shapes
+        with self:
+            flat = [each.flatten(-len(shape)) if isinstance(each, Tensor) else each for each in (x, *rest)]
+            return op(flat[0], flat[0].shape[-1:], *flat[1:]).unflatten(-1, shape)
+
+    def view(self, op: Any, step: ViewStep, tensor: Tensor) -> Any:
+        takes_all = (
+            step.op == "slice" and step.arguments[1:2] == (0,) and step.arguments[2] > 2**62 and len(step.arguments) < 4
+        )
+        if step.op in PARTS and not takes_all:
+            self.depends_on(tensor.shape[(*step.arguments, 0, 0)[PARTS[step.op]]])
+        results, traced = op(tensor, *step.arguments), self.lookup(tensor)
+        several = isinstance(results, list | tuple)
+        for index, result in enumerate(results if several else [results]):
+            views = (*traced.views, step._replace(part=index if several else None))
+            is_whole = shares_memory(result, traced.base) and changes_nothing(traced.base.shape, views)
+            self.remember(result, replace(traced, views=() if is_whole else views))
+        self.depends_on_gaps |= step.op in RESHAPES and traced.argument is not None and not tensor.is_contiguous()
+        return results
+
+    def check_writable(self, tensor: Tensor) -> None:
+        traced = self.lookup(tensor)
+        is_whole = tensor.numel() == traced.base.numel() and shares_memory(tensor, traced.base)
+        if traced.argument is not None or not is_whole or id(traced.base) in self.expanded:
+            raise Unsupported("on an argument or a part of a tensor, since it writes in place")
+        if any(shares_memory(tensor, each) for each in self.tensors):
+            raise Unfollowed("it writes to a tensor from outside, through `detach`")
+
+    def laid_out_for_groups(self, x: Tensor, result: Tensor) -> Tensor:
+        """torch may change a GroupNorm's memory format, which takes a slow kernel. Callers can keep their own."""
+
+        def is_channels_last(tensor: Tensor) -> bool:
+            is_image = tensor.shape == x.shape and x.dim() in (4, 5)
+            return is_image and torch.empty_like(tensor).movedim(1, -1).is_contiguous()
+
+        if self.keeps_channels_last and is_channels_last(x) and any(map(is_channels_last, self.tensors)):
+            return torch.empty_like(x, dtype=result.dtype)
+        self.transposes_groups |= memory_order(torch.empty_like(x)) != memory_order(result)
+        return result
+
+    def arithmetic(self, op: Any, rule: Rule, args: Any, kwargs: Any, in_place: bool) -> Any:
+        self.ops += 1
+        check_limit(self.ops, MOST_OPS, "ops")
+        if in_place:
+            self.check_writable(args[0])
+        results = op(*args, **kwargs)
+        if rule.in_groups:
+            results = self.laid_out_for_groups(args[0], results)
+        tensors = results if isinstance(results, tuple) else (results,)
+        self.dtype = dtype = dtype_name(tensors[0].dtype)
+        if dtype not in FLOATS:
+            raise Unsupported(f"with a result of {dtype}")
+        if in_place and len(args) > 1 and isinstance(args[1], Tensor):  # it computes in the wider dtype
+            self.dtype = dtype_name(torch.result_type(*args[:2]))
+        given = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Tensor)]
+        frame = None if rule.reduces else self.frame_among(given, tensors[0])
+        moved = tree_map_only(Tensor, partial(self.in_frame, frame), (args, kwargs)) if frame else (args, kwargs)
+        try:
+            inspect.signature(rule.translate).bind(self, *args, **kwargs)
+        except TypeError:
+            raise Unsupported("with these arguments") from None
+        nodes = rule.translate(self, *moved[0], **moved[1])
+        if in_place:  # other views of that memory would now be out of date
+            self.traced = {key: each for key, each in self.traced.items() if not shares_memory(each.base, results)}
+        for tensor, node in zip(tensors, nodes if isinstance(nodes, tuple) else (nodes,), strict=True):
+            traced = Intermediate(tensor, node if dtype == "float64" else rounded(rounded(node, self.dtype), dtype))
+            if rule.reduces and tensor.dim() < args[0].dim():  # It has no keepdim.
+                squeeze = ViewStep("squeeze", "dim", (self.axis,))
+                traced = replace(traced, base=tensor.unsqueeze(self.axis), views=(squeeze,))
+            elif frame:
+                traced = replace(traced, base=self.in_frame(frame, tensor, is_result=True), views=frame.views)
+                self.remember(traced.base, replace(traced, views=()))
+            self.remember(tensor, traced)
+            check_limit(count_norms([node]), MOST_NORMS, "norms")
+        return results
+
+
+def frozen(argument: Any) -> Any:
+    return tuple(argument) if isinstance(argument, list) else argument
+
+
+def count_norms(roots: Sequence[Node]) -> int:
+    """Each has one root of a reduction."""
+    nodes = ancestors(steps.expanded(roots))
+    roots_of_rows = (each for each in nodes if each.step in ("sqrt", "rsqrt") and not each.is_wide)
+    return sum(any(source.reduces for source in ancestors([each])) for each in roots_of_rows)
