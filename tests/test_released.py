@@ -7,6 +7,7 @@ import pickletools
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch._export.serde import serialize
 
 from cutenorm.formula.text import from_text
 from scripts import fuzz
@@ -35,6 +36,8 @@ def assert_released_outputs(outputs, name):
 @pytest.mark.parametrize("kind", ["", "_strict", "_decomposed"])
 @pytest.mark.parametrize(("name", "rows"), [("every_op_0.1", 5), ("every_op_0.2", 2)])
 def test_exported_programs_that_use_every_op(name, rows, kind):
+    if name == "every_op_0.2" and torch.float8_e8m0fnu not in serialize._TORCH_TO_SERIALIZE_DTYPE:
+        pytest.skip("this torch can neither save nor load a program with float8_e8m0fnu scales")
     program = torch.export.load(DATA / f"{name}{kind}.pt2")
     assert_released_outputs(program.module()(*example_inputs(rows)), name)
     assert_released_outputs(program.run_decompositions().module()(*example_inputs(rows)), name)
