@@ -107,7 +107,9 @@ class RandomCall:
         channels = pick.choice([4, 30, 96, 128, 320, 640, 1280, 2048, 4096, 8192, pick.randint(1, 5000)])
         groups = pick.choice([each for each in (1, 2, 32, channels // 2, channels) if each and channels % each == 0])
         pixels = [pick.choice([1, 7, 16, 56, 64, 128, pick.randint(1, 300)]) for _ in range(pick.randint(0, 3))]
-        return self.shrunk([pick.choice([1, 2, 8, 300]), channels, *pixels], 1), groups
+        shape = self.shrunk([pick.choice([1, 2, 8, 300]), channels, *pixels], 1)
+        # A group of one element has exact results of zero, by which no error can be scaled.
+        return shape, 1 if math.prod(shape[1:]) == groups and self.device != "meta" else groups
 
     def group_norm(self):
         (shape, groups), pick = self.images(), self.pick
@@ -144,7 +146,8 @@ class RandomCall:
         return cutenorm.add_rmsnorm_quant(*tensors, scale=scale, swizzled=swizzled)
 
     def transpose(self):
-        return cutenorm.transpose(self.operand(*self.rows()))
+        x = self.operand(*self.rows())
+        return x.mT if x.dtype == torch.float64 else cutenorm.transpose(x)  # It takes no elements of 8 bytes.
 
     def gradients(self, outputs, create_graph):
         """Differentiates some of the outputs, for some of the leaves."""

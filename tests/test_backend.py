@@ -18,7 +18,7 @@ from cutenorm.formula.text import from_text
 from cutenorm.spec import Target
 from perf.blocks import BLOCKS, GROUP_NORMS, Block
 
-from .helpers import BF16, FP32, inputs, kernels_of, python, randn
+from .helpers import BF16, FP32, inputs, kernels_of, long_except, python, randn
 
 
 def moment(x):
@@ -206,8 +206,8 @@ def test_each_of_the_races_blocks_is_one_call(device, block):
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 100, "head_dim": 32}
 
 
-@pytest.mark.parametrize("patched", [False, True])
-@pytest.mark.parametrize("kind", ["Qwen3Config", "Gemma3TextConfig"])
+@pytest.mark.parametrize("patched", long_except([False], [False, True]))
+@pytest.mark.parametrize("kind", long_except(["Gemma3TextConfig"], ["Qwen3Config", "Gemma3TextConfig"]))
 def test_a_layer_takes_three_launches(device, kind, patched):
     config = getattr(transformers, kind)(**SIZES, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
     model, tokens = transformers.AutoModel.from_config(config).to(device), torch.randint(100, (2, 9), device=device)
@@ -244,6 +244,7 @@ class Residual(torch.nn.Module):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.long
 def test_group_norms_between_convolutions(device, channels_last, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model = Residual().to(device, memory_format=torch.channels_last if channels_last else torch.contiguous_format)

@@ -194,6 +194,7 @@ def test_fuse_computes_nothing_from_codes(device):
 
 @every_format
 @pytest.mark.parametrize("swizzled", [False, True])
+@pytest.mark.long
 def test_compile_export_and_vmap(device, scale, swizzled):
     class Norm(torch.nn.Module):
         def forward(self, x):

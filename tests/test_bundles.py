@@ -98,6 +98,7 @@ def test_dense_calls_get_their_fastest_kernel_from_a_bundle():
     assert recorder.fastest.keys() <= held
 
 
+@pytest.mark.long
 def test_info_lists_the_bundle_with_no_compiler(bundle):
     output = python(NO_COMPILER + "from cutenorm.__main__ import main; main()", "info", CUTENORM_BUNDLE=bundle)
     assert "all checksums match" in output and "--calls llama" in output and torch.__version__.split("+")[0] in output

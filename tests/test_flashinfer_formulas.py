@@ -280,6 +280,7 @@ def eagerly(function, arguments, keywords):
 
 
 @pytest.mark.parametrize("name", calls("meta"))
+@pytest.mark.long
 def test_compiled(device, name):
     torch.compiler.reset()
     compiled = outcome(name, device, lambda function, *rest: eagerly(torch.compile(function, fullgraph=True), *rest))

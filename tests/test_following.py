@@ -376,6 +376,7 @@ def test_fuse_round_a_patched_norm_of_a_parameter():
     torch.testing.assert_close(fuse(lambda x: x + norm(table))(x), x + F.layer_norm(table, (WIDTH,)))
 
 
+@pytest.mark.long
 def test_threads_that_end_first_and_that_outlive_the_main_one():
     code = """
         import threading, time, torch, cutenorm

@@ -46,9 +46,9 @@ def widths_of(variants):
 @pytest.mark.parametrize(
     ("model_type", "widths"),
     [
-        ("gemma4", {256, 512, 2304}),
-        ("qwen3_vl", {128, 1152, 4096, 4608}),
-        ("minimax_m2", {1024, 3072, 6144}),
+        pytest.param("gemma4", {256, 512, 2304}, marks=pytest.mark.long),
+        pytest.param("qwen3_vl", {128, 1152, 4096, 4608}, marks=pytest.mark.long),
+        pytest.param("minimax_m2", {1024, 3072, 6144}, marks=pytest.mark.long),
         ("mamba2", {4096, 8192}),
         ("swin", {96, 192, 384, 768, 1536}),
     ],
@@ -84,6 +84,7 @@ def test_the_norms_of_a_models_head_are_found(tmp_path, planned):
     ("model_type", "note"),
     [("gemma4", "v_norm (Gemma4RMSNorm) takes any width"), ("wav2vec2", "(GroupNorm) has kernels that depend")],
 )
+@pytest.mark.long
 def test_a_norm_that_the_model_does_not_settle_is_named(tmp_path, planned, capsys, model_type, note):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     planned()

@@ -12,7 +12,7 @@ import cutenorm
 from cutenorm.accuracy import Reference
 from scripts import sweep_transformers
 
-from .helpers import BF16, DTYPES, FP32, ROOT, assert_within_contract, check, kernels_of, long_except
+from .helpers import BF16, DTYPES, FP32, ROOT, assert_within_contract, check, kernels_of
 from .test_backend import fusing_backend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -87,6 +87,7 @@ def test_patched_and_compiled_dinov2_keeps_its_features():
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long
 def test_models_from_configs(device, name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     theirs = transformers.AutoModel.from_config(MODELS[name]()).to(device).eval()
@@ -137,7 +138,8 @@ def test_a_per_head_class(device):
 SWEEPS = [("transformers", 235), ("diffusers", 19), ("timm", 25)]
 
 
-@pytest.mark.parametrize("sweep", long_except([("diffusers", 19)], SWEEPS), ids=str)
+@pytest.mark.parametrize("sweep", SWEEPS, ids=str)
+@pytest.mark.long
 def test_the_sweep_replaces_most_norms_and_none_wrongly(sweep):
     library, least = sweep
     pytest.importorskip(library)

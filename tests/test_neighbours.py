@@ -8,7 +8,7 @@ import cutenorm
 from cutenorm.accuracy import Reference
 from cutenorm.formula import philox
 
-from .helpers import BF16, FP32, LAYOUTS, assert_within_contract, inputs, laid_out, randn
+from .helpers import BF16, FP32, LAYOUTS, assert_within_contract, inputs, laid_out, long_except, randn
 from .test_quantised import assert_quantised
 
 both_norms = pytest.mark.parametrize("center", [False, True], ids=["rms", "layer"])
@@ -125,7 +125,7 @@ def test_the_mask_is_not_saved(device):
     assert saved.count((8, 64)) == 1
 
 
-@pytest.mark.parametrize("how", ["checkpoint", "compile"])
+@pytest.mark.parametrize("how", long_except(["checkpoint"], ["checkpoint", "compile"]))
 def test_the_backward_sees_the_forwards_mask(device, how):
     torch.compiler.reset()
     x, residual, weight = (

@@ -83,6 +83,7 @@ def as_list(results):
         ("sm_80", [2, 4096, 56, 56], 4096, True),
         ("sm_86", [2, 320, 64, 64], 32, True),
         ("sm_100", [2, 1280, 32, 32], 32, False),
+        ("sm_89", [1, 96], 96, False),
     ],
 )
 def test_group_norms(downgrade, arch, shape, groups, channels_last):

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
 from cutenorm.backend import fusing
@@ -55,7 +57,7 @@ def k_without_gradients(x, r, w):
     q = rotated(x, table)
     with torch.no_grad():
         k = rotated(r, table)
-    return q @ k.mT, k
+    return k, q @ k.mT
 
 
 def noise_without_gradients(x, r, w):
@@ -160,7 +162,9 @@ def test_a_group_norms_result_has_eagers_strides(device, order, inner):
     compiled = torch.compile(function, backend=fusing_backend(formulas := [], inner), fullgraph=True)
     weight = randn(8, device=device, dtype=FP32)
     torch.testing.assert_close(compiled(x, weight), function(x, weight), check_stride=True)
-    assert len(formulas) == 1
+    with FakeTensorMode() as mode, enable_python_dispatcher():
+        in_graph = F.group_norm(mode.from_tensor(x), 2)
+    assert len(formulas) == (in_graph.stride() == F.group_norm(x, 2).stride())
 
 
 def masked(x, mask, scale):
@@ -226,7 +230,7 @@ def test_qwen3_keeps_all_its_launches(device, mode):
     assert parts == ([2, 1, 1] if mode == "autocast" else [1, 2, 1]) * 2  # A checkpoint's input is stored anyway.
 
 
-@pytest.mark.parametrize("seed", long_except(range(12), range(40)))
+@pytest.mark.parametrize("seed", long_except(range(6), range(40)))
 def test_random_programs_in_all_three_ways(device, seed, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     assert fuzz_programs.check(seed, device, "aot_eager").keys() >= {"patch"}

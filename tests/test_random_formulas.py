@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import cutenorm
 
-from .helpers import BF16, FP16, FP32, LAYOUTS, laid_out, randn
+from .helpers import BF16, FP16, FP32, LAYOUTS, laid_out, long_except, randn
 
 UNARY = [F.silu, torch.sigmoid, torch.tanh, F.gelu, lambda a: F.gelu(a, approximate="tanh"), torch.neg, F.relu]
 UNARY += [lambda a: a * 0.37, lambda a: 1 + a, lambda a: 2.5 - a, lambda a: a / 3]
@@ -99,7 +99,7 @@ def test_16_bit_values_have_eagers_bits(device, seed):
         assert ours.dtype == FP32 or (ours == eager).float().mean() >= 0.99
 
 
-@pytest.mark.parametrize("seed", range(200, 230))
+@pytest.mark.parametrize("seed", long_except(range(200, 206), range(200, 230)))
 def test_float64_on_the_cpu_is_torchs(seed):
     function, tensors = random_case(seed, "cpu", [torch.float64])
     torch.testing.assert_close(

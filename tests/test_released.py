@@ -9,8 +9,10 @@ import torch
 from safetensors.torch import load_file
 from torch._export.serde import serialize
 
+from cutenorm.accuracy import Reference
 from cutenorm.formula.text import from_text
 from scripts import fuzz
+from scripts.canaries import require_contract
 from scripts.seeded_calls import SeededCall
 
 from .helpers import ROOT, long_except
@@ -21,9 +23,32 @@ DATA = ROOT / "tests/data"
 CALLS = [json.loads(line) for line in (DATA / "calls_0.1.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("index", long_except(range(200, 220), range(len(CALLS))))
+FUZZED = 425  # The calls before this one are of the functions that the fuzzer checks.
+
+
+@pytest.mark.parametrize("index", long_except([*range(200, 220), 360], range(FUZZED)))
 def test_the_first_releases_calls_meet_the_contract(device, index):
-    fuzz.check(SeededCall(**CALLS[index]), device, gradients=False)
+    call = SeededCall(**CALLS[index])
+    if "." not in call.function:
+        call.options = {"eps": 1e-5 if "layer" in call.function else 1e-6} | call.options
+    fuzz.check(call, device, gradients=False)
+
+
+@pytest.mark.parametrize("index", range(FUZZED, len(CALLS)))
+def test_the_first_releases_other_calls_meet_the_contract(device, index):
+    call = SeededCall(**CALLS[index])
+    inputs, names = call.inputs(device), {"input": "x", "gamma": "weight", "beta": "bias"}
+    before = {names.get(name, name): each.clone() for name, each in inputs.items()}
+    result = inputs.get("normed_out", call.outputs(inputs)[0])
+    if call.function == "transpose":
+        assert torch.equal(result, before["x"].mT)
+        return
+    read = {name: each for name, each in before.items() if name in ("x", "residual", "weight", "bias")}
+    y = Reference("layer" in call.function, call.options.get("eps", 1e-6), round_sum=False).expected(read)["y"]
+    if "scale" in call.options:
+        scale = torch.tensor(0.03 if call.options["scale"] == "tensor" else call.options["scale"], device=device)
+        _, result, y = fuzz.quantised_results(call, (result, scale), y)[-1]
+    require_contract("y", result, y)
 
 
 def assert_released_outputs(outputs, name):

@@ -74,6 +74,7 @@ def test_no_two_classes_share_a_name():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_it_works_where_torchs_private_names_are_missing(device):
     code = """
         import pkgutil, sys, torch

@@ -71,12 +71,14 @@ class Fuser:
                 )
 
     def checked_program(self, replay: Replay) -> Program:
-        target, layouts = target_of(value_of(replay.tensors[0]).device), replay.layouts()
-        for keeps_channels_last in (True, False) if replay.region.in_groups else (False,):
+        device, layouts = value_of(replay.tensors[0]).device, replay.layouts()
+        # On the CPU torch's GroupNorm keeps channels-last, even in the versions whose graphs say that it does not.
+        may_transpose = replay.region.in_groups and device.type != "cpu"
+        for keeps_channels_last in (True, False) if may_transpose else (True,):
             program = replay.program(keeps_channels_last)
             if not count_norms([each.node for each in from_text(program.formula).outputs if each.extent == "element"]):
                 raise FusionError("the rest of the norm lies outside of what one kernel could take")
-            if replay.looks_the_same(dry_run(replay.at_present_sizes(program), layouts, target)):
+            if replay.looks_the_same(dry_run(replay.at_present_sizes(program), layouts, target_of(device))):
                 return program
         raise FusionError("its results would have other strides than torch gives them")
 

@@ -77,6 +77,12 @@ def next_step(
     )
 
 
+@constant_under_dynamo
+def warn_of_guard(name: str) -> str:
+    fused_by_name[name].warn_once("torch.compile does not see what it reads as Python does")
+    return "unfused"
+
+
 def as_constant(value: Any) -> Any:
     if isinstance(value, int | float | torch.SymInt | torch.SymFloat):
         return concrete(value)
@@ -95,7 +101,8 @@ def call_in_graph(name: str, function: Callable[..., Any], arguments: Sequence[A
             action, guard, found = next_step(name, outlines, tuple(keywords), all_described(tensors, dynamic), dynamic)
             if guard:
                 tensors = getattr(guards, guard)(function, arguments, keywords)
-                action = "unfused" if tensors is None else action
+                if tensors is None:
+                    action = warn_of_guard(name)
         if action == "run":
             return run_program(Program(*found), tensors)
         if action == "raise":

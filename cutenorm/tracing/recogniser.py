@@ -202,7 +202,7 @@ class Recogniser(DispatchMode):
                 raise Unsupported(f"on aten.{frame.views[0].op} of a result; take this view before the norm")
         else:
             return tensor
-        self.remember(moved, replace(traced, views=() if changes_nothing(traced.base.shape, views) else views))
+        self.remember(moved, replace(traced, views=() if changes_nothing(traced.base, views) else views))
         return moved
 
     def viewed_operands(self, node: Node, view: RowView, width: int) -> Node:
@@ -352,7 +352,7 @@ class Recogniser(DispatchMode):
         several = isinstance(results, list | tuple)
         for index, result in enumerate(results if several else [results]):
             views = (*traced.views, step._replace(part=index if several else None))
-            is_whole = shares_memory(result, traced.base) and changes_nothing(traced.base.shape, views)
+            is_whole = shares_memory(result, traced.base) and changes_nothing(traced.base, views)
             self.remember(result, replace(traced, views=() if is_whole else views))
         self.depends_on_gaps |= step.op in RESHAPES and traced.argument is not None and not tensor.is_contiguous()
         return results

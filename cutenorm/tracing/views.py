@@ -76,14 +76,14 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage() is second.untyped_storage()
 
 
-def changes_nothing(shape: Sequence[int], views: Sequence[ViewStep]) -> bool:
-    """Tests whether the views leave every element of such a tensor at its index.
+def changes_nothing(base: Tensor, views: Sequence[ViewStep]) -> bool:
+    """Tests whether the views leave every element of `base` at its index.
 
     The tensor's own strides cannot tell: an expanded one has the same after a transpose.
     """
-    whole = torch.empty(shape, device="meta")
+    whole = torch.empty(base.shape, dtype=base.dtype, device="meta")
     view = take_views(whole, views)
-    strides = zip(shape, view.stride(), whole.stride(), strict=False)
+    strides = zip(base.shape, view.stride(), whole.stride(), strict=False)
     is_same = all(size == 1 or own == other for size, own, other in strides)
     return is_same and view.shape == whole.shape and not view.storage_offset() and shares_memory(view, whole)
 

@@ -215,7 +215,9 @@ class Watcher:
         if isinstance(value, MethodType):
             return partial(proxy.__func__, proxy.__self__)
         if type(value) is partial:
-            return partial(proxy.func, *proxy.args, **{name: proxy.keywords[name] for name in proxy.keywords})
+            # Its items are read one by one, because some versions of Dynamo take `args` for a list.
+            bound = [self.read(f"{source}.args[{index}]") for index in range(self.read(f"len({source}.args)"))]
+            return partial(proxy.func, *bound, **{name: proxy.keywords[name] for name in proxy.keywords})
         if isinstance(value, nn.Module) and type(value).__call__ is nn.Module.__call__:
             return self.forward_of(proxy)
         if not isinstance(value, type) and (method := self.python_method(proxy, "__call__")):
