@@ -2,18 +2,19 @@
 
 import sys
 
-from . import flashinfer, nn, public_ops, released_ops  # noqa: F401  (the last two register torch.ops.cutenorm.*)
+from . import flashinfer, nn
+from .api import public_ops, released_ops  # noqa: F401  (They register torch.ops.cutenorm.*)
+from .api.groups import group_norm
+from .api.norms import add_layernorm, add_rmsnorm, layernorm, native_layer_norm, rmsnorm
+from .api.public_names import publish, restore_former_modules
+from .api.quantising import add_layernorm_quant, add_rmsnorm_quant, layernorm_quant, quantise, rmsnorm_quant
+from .api.rope import qk_norm_rope
 from .backend.backend_name import register_backend_name
 from .backend.switch import disable, enable, explain
-from .channel_groups import group_norm
+from .cubins.bundle import BundleError
 from .formula.text import FormulaError
-from .named_functions import add_layernorm, add_rmsnorm, layernorm, native_layer_norm, rmsnorm
-from .ops.matrix_swap import transpose
+from .ops.transpose import transpose
 from .patching.selection import patch, unpatch
-from .public_names import publish, restore_former_modules
-from .quantising import add_layernorm_quant, add_rmsnorm_quant, layernorm_quant, quantise, rmsnorm_quant
-from .rope import qk_norm_rope
-from .runtime.bundle import BundleError
 from .tracing.errors import FusionError
 from .tracing.fused import fuse
 

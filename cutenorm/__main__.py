@@ -8,9 +8,9 @@ from pathlib import Path
 from . import __version__
 from .commands import info, precompile, self_test
 from .commands.call_families import FAMILIES, USUAL_FAMILIES
-from .dtypes import KERNEL_FLOATS, QUANT_MAX
-from .runtime.bundle import BundleError
-from .spec import SHARED_MEMORY_KIB
+from .cubins.bundle import BundleError
+from .formula.dtypes import KERNEL_FLOATS, QUANT_MAX
+from .specs.target import SHARED_MEMORY_KIB
 
 SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 

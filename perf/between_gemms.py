@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutenorm.timing import device_time
+from cutenorm.commands.timing import device_time
 
 PROJECTION = 128
 

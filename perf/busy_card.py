@@ -7,11 +7,11 @@ from unittest import mock
 
 import torch
 
-from cutenorm.runtime import execution
-from cutenorm.runtime.cubin import Cubin
-from cutenorm.runtime.device import card
-from cutenorm.runtime.driver import Kernel, Launcher
-from cutenorm.timing import REPLAYS, Call, capture_stream, captured
+from cutenorm.commands.timing import REPLAYS, Call, capture_stream, captured
+from cutenorm.launch.cubin import Cubin
+from cutenorm.launch.driver import Kernel, Launcher
+from cutenorm.planning import execution
+from cutenorm.planning.device import card
 from cutenorm.tuning.pace import Memory
 
 from . import results

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutenorm.accuracy import Reference
+from cutenorm.commands.accuracy import Reference
 
 EPS = 1e-6
 FP8_SCALE = 0.05

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import cutenorm
-from cutenorm.runtime.execution import recording
-from cutenorm.spec import Target
-from cutenorm.tiling import Variant
+from cutenorm.planning.execution import recording
+from cutenorm.specs.target import Target
+from cutenorm.specs.tiling import Variant
 
 from .block_contenders import BLOCK_CONTENDERS, compiled_function
 from .blocks import TABLES, Block

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from cutenorm.commands.timing import device_time
 from cutenorm.tables import table
-from cutenorm.timing import device_time
 
 from . import results
 from .cases import EPS, Case

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from cutenorm.accuracy import Expected, error_over_bound
-from cutenorm.timing import capture_stream, copy_time, device_time, input_sets
+from cutenorm.commands.accuracy import Expected, error_over_bound
+from cutenorm.commands.timing import capture_stream, copy_time, device_time, input_sets
 
 from . import results
 from .between_gemms import layer_time

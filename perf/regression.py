@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from cutenorm.commands.parallel import on_all_cores
-from cutenorm.runtime.cubin import source_hash
-from cutenorm.runtime.resources import HEADERS, resources
-from cutenorm.spec import Target
+from cutenorm.cubins.hashes import source_hash
+from cutenorm.cubins.resources import HEADERS, resources
+from cutenorm.specs.target import Target
+from cutenorm.specs.tiling import ceil_div
 from cutenorm.tables import table
-from cutenorm.tiling import ceil_div
 
 from . import results
 from .blocks import BLOCKS, GROUP_NORMS

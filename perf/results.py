@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from cutenorm.runtime.cubin import source_hash
-from cutenorm.runtime.device import card
-from cutenorm.runtime.driver import driver_version
-from cutenorm.spec import Target
+from cutenorm.cubins.hashes import source_hash
+from cutenorm.launch.driver import driver_version
+from cutenorm.planning.device import card
+from cutenorm.specs.target import Target
 
 from .contenders import PACKAGES
 

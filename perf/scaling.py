@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from cutenorm.commands.timing import Call, capture_stream, device_time, input_sets
 from cutenorm.tables import table
-from cutenorm.timing import Call, capture_stream, device_time, input_sets
 
 from . import results
 from .blocks import Block

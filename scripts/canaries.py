@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from cutenorm.accuracy import Expected, error_over_bound
-from cutenorm.runtime import unrolled
+from cutenorm.commands.accuracy import Expected, error_over_bound
+from cutenorm.launch import unrolled
 
 CANARY, CANARY_BYTES = 0xFF, 512  # a NaN in every float dtype
 

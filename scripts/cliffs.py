@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cutenorm.dtypes import QUANT_BLOCK, QUANT_MAX, dtype_name
+from cutenorm.commands.timing import capture_stream, device_time
+from cutenorm.formula.dtypes import QUANT_BLOCK, QUANT_MAX, dtype_name
 from cutenorm.tables import table
-from cutenorm.timing import capture_stream, device_time
 from perf.results import require_gpu
 from perf.turns import Measurement, workers
 

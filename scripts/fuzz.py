@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from cutenorm.accuracy import Expected, Reference
-from cutenorm.dtypes import QUANT_MAX, dtype_name
+from cutenorm.commands.accuracy import Expected, Reference
+from cutenorm.formula.dtypes import QUANT_MAX, dtype_name
 
 from .canaries import guarded_allocations, memory_of, require, require_contract
 from .fuzz_groups import check_groups, draw_groups

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import cutenorm
-from cutenorm.accuracy import Reference, expected_in_groups
+from cutenorm.commands.accuracy import Reference, expected_in_groups
 
 from .canaries import guarded_allocations, memory_of, require, require_contract
 from .seeded_calls import FLOATS, LAYOUTS, SeededCall, laid_out

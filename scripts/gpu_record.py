@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 import torch
 
-from cutenorm.runtime.cubin import package_hash
+from cutenorm.cubins.hashes import package_hash
 from perf.results import installed_versions, require_gpu
 
 ROOT = Path(__file__).parent.parent

@@ -17,11 +17,11 @@ from torch import Tensor
 
 import cutenorm
 from cutenorm.commands.parallel import on_all_cores
-from cutenorm.runtime import sources
-from cutenorm.runtime.bundle import write_bundle
-from cutenorm.runtime.execution import recording
-from cutenorm.spec import Target
-from cutenorm.tiling import Variant
+from cutenorm.cubins import sources
+from cutenorm.cubins.bundle import write_bundle
+from cutenorm.planning.execution import recording
+from cutenorm.specs.target import Target
+from cutenorm.specs.tiling import Variant
 from cutenorm.tuning import row_count_samples
 from perf.results import current_target, require_gpu
 

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from cutenorm.dtypes import KERNEL_FLOATS
+from cutenorm.formula.dtypes import KERNEL_FLOATS
 from cutenorm.tables import table
 from perf.blocks import FORMULAS, Block
 from perf.cases import ALL, QUANTISED, Case

@@ -15,12 +15,14 @@ from tqdm import tqdm
 
 from cutenorm import tuning
 from cutenorm.commands.parallel import on_all_cores
-from cutenorm.runtime import execution, sources
-from cutenorm.runtime.resources import registers_and_spills
-from cutenorm.spec import NormSpec, Target
+from cutenorm.commands.timing import capture_stream, copy_time, device_time, input_sets
+from cutenorm.cubins import sources
+from cutenorm.cubins.resources import registers_and_spills
+from cutenorm.planning import execution
+from cutenorm.specs.rows import NormSpec
+from cutenorm.specs.target import Target
+from cutenorm.specs.tiling import WARP, Tiling, Variant, shared_memory_bound
 from cutenorm.tables import table
-from cutenorm.tiling import WARP, Tiling, Variant, shared_memory_bound
-from cutenorm.timing import capture_stream, copy_time, device_time, input_sets
 from cutenorm.tuning import pace
 from cutenorm.tuning.row_split import row_split, whole_warps
 from perf.cases import ALL, HELD_OUT_WIDTHS, Case

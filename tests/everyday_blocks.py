@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import cutenorm
-from cutenorm.runtime.execution import recording
+from cutenorm.planning.execution import recording
 from perf.blocks import BLOCKS, GROUP_NORMS, HELD_OUT_BLOCKS, Block, llama_norm
 from perf.cases import Case
 from perf.contenders import variants_of

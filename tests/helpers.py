@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import cutenorm
-from cutenorm.accuracy import Reference
+from cutenorm.commands.accuracy import Reference
 from scripts.canaries import require_contract
 from scripts.seeded_calls import LAYOUTS as LAYOUTS
 from scripts.seeded_calls import laid_out as laid_out

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from cutenorm.launch import unrolled
 from cutenorm.ops import cpu
-from cutenorm.runtime import unrolled
 from scripts import fuzz
 from scripts.seeded_calls import SeededCall, draw
 

@@ -13,7 +13,7 @@ from functools import partial
 import pytest
 import torch
 
-from cutenorm.runtime.cubin import package_hash
+from cutenorm.cubins.hashes import package_hash
 from perf import models, race, redraw, regression, results, show
 from perf.cases import ALL, HELD_OUT, QUANTISERS, Case
 from perf.contenders import OURS, forward_of

@@ -9,18 +9,15 @@ import pytest
 from .helpers import ROOT, python
 
 LAYERS = [
-    {"dtypes", "tables", "accuracy", "timing", "torch_private", "public_names"},
+    {"tables", "torch_private"},
     {"formula"},
-    {"spec"},
-    {"slabs"},
-    {"tiling"},
-    {"kernels", "tuning"},
-    {"runtime"},
+    {"specs"},
+    {"kernels", "tuning", "launch"},
+    {"cubins"},
+    {"planning"},
     {"ops"},
-    {"options", "tracing"},
-    {"named_functions", "released_ops", "rope", "channel_groups"},
-    {"quantising"},
-    {"nn", "flashinfer", "public_ops"},
+    {"api", "tracing"},
+    {"nn", "flashinfer"},
     {"patching", "backend"},
     {"__init__"},
     {"commands"},
@@ -48,16 +45,16 @@ def imports(source):
 def test_imports_point_down(source):
     part, (own, others) = source.parts[0].removesuffix(".py"), imports(source)
     assert all(HEIGHT[name] < HEIGHT[part] for name in own)
-    assert "cuda" not in others or source.as_posix() == "runtime/driver.py"
+    assert "cuda" not in others or source.as_posix() == "launch/driver.py"
     assert "cutlass" not in others or part == "kernels"
-    assert "torch" not in others or part not in ("kernels", "tuning", "tiling", "slabs", "spec", "formula", "dtypes")
+    assert "torch" not in others or part not in ("kernels", "tuning", "specs", "formula")
 
 
 @pytest.mark.parametrize(
     ("pattern", "home"),
     [
         (r"torch(\.\w+)*\._[a-zA-Z]|from torch\S* import _|\._dynamo", "torch_private.py"),
-        (r"cutlass\._|cutlass_dsl", "kernels/low_level.py"),
+        (r"cutlass\._|cutlass_dsl", "kernels/common/low_level.py"),
     ],
     ids=["torch", "DSL"],
 )

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..cubins import sources
+from ..cubins.resources import registers_and_spills
 from ..formula.text import from_text, to_text
-from ..runtime import sources
-from ..runtime.device import Recorder
-from ..runtime.execution import recording
-from ..runtime.resources import registers_and_spills
-from ..spec import Target
-from ..tiling import Variant
+from ..planning.device import Recorder
+from ..planning.execution import recording
+from ..specs.target import Target
+from ..specs.tiling import Variant
 from ..torch_private import without_modes
 from ..tracing.assembly import Program
 from ..tracing.errors import FusionError

@@ -7,8 +7,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..formula.text import from_text
-from ..runtime.device import card
-from ..spec import Target
+from ..planning.device import card
+from ..specs.target import Target
 from ..torch_private import dual_level
 from ..tracing.assembly import Program
 from ..tracing.errors import FusionError

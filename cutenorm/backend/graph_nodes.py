@@ -7,7 +7,7 @@ compute only values, in one mode, so they can run in any order.
 import torch
 from torch.fx import Node
 
-from ..dtypes import dtype_name
+from ..formula.dtypes import dtype_name
 from ..torch_private import inductor
 from .examples import aliases, hint, is_ever_written, is_plain, tensors_of
 from .facts import Facts, facts_of

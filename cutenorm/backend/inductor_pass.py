@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
+from ..cubins import compiler
+from ..cubins.hashes import package_hash
 from ..ops.library import prepare_for_tracing
-from ..runtime import compiler
-from ..runtime.cubin import package_hash
 from ..torch_private import INDUCTOR, inductor, inductor_compiler, required
 from .fusing import ALL_DEVICES, fuse_norms
 from .report import log_entries

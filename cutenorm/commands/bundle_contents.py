@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cubins.bundle import BundleError
 from ..formula.text import from_text
-from ..ops import matrix_swap
+from ..ops import transpose
 from ..ops.evaluation import WHERE_IT_PAYS, evaluation
-from ..runtime.bundle import BundleError
-from ..runtime.device import Recorder
-from ..runtime.execution import Unplanned, recording
-from ..runtime.operation import Operation
-from ..runtime.records import RECORD_AGAIN, bad_record, calls_in
-from ..spec import Target
-from ..tiling import Variant
+from ..planning.device import Recorder
+from ..planning.execution import Unplanned, recording
+from ..planning.operation import Operation
+from ..planning.records import RECORD_AGAIN, bad_record, calls_in
+from ..specs.target import Target
+from ..specs.tiling import Variant
 from .call_families import FAMILIES, FP32, USUAL_FAMILIES, Example
 from .model_norms import Survey
 from .row_counts import plan_every_row_count
@@ -80,7 +80,7 @@ def make_recorded_calls(path: Path) -> None:
         raise BundleError(f"{path} records no call. {RECORD_AGAIN}.")
     for (formula, tensors), place in calls.items():
         try:
-            operation: Operation = matrix_swap.OPERATION
+            operation: Operation = transpose.OPERATION
             if formula is not None:
                 operation = evaluation(WHERE_IT_PAYS, formula, (0.0,) * len(from_text(formula).numbers))
             Unplanned(operation).run(None, [each.on_meta() for each in tensors])

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import flashinfer, fuse, quantising, transpose
-from .. import named_functions as norms
-from ..dtypes import QUANT_BLOCK
+from .. import flashinfer, fuse, transpose
+from ..api import norms, quantising
+from ..formula.dtypes import QUANT_BLOCK
 
 FP32 = torch.float32
 Calls = Iterator[partial[Any]]

@@ -8,10 +8,10 @@ from importlib import metadata
 import torch
 
 from .. import __version__
-from ..runtime.cubin import source_hash
-from ..runtime.disk_cache import cache_folder
-from ..runtime.driver import driver_version
-from ..runtime.sources import active_bundle
+from ..cubins.disk_cache import cache_folder
+from ..cubins.hashes import source_hash
+from ..cubins.sources import active_bundle
+from ..launch.driver import driver_version
 
 
 def census(entry_names: Iterable[str]) -> str:

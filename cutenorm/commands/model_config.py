@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..dtypes import KERNEL_FLOATS
+from ..formula.dtypes import KERNEL_FLOATS
 
 HIDDEN = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim")
 # Norms inside the attention block, and the stages of vision models.

@@ -5,7 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import TypeVar
 
-from ..tiling import Variant
+from ..specs.tiling import Variant
 
 Result = TypeVar("Result")
 

@@ -11,9 +11,10 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from ..runtime import sources
-from ..runtime.bundle import Bundle, write_bundle
-from ..spec import MAX_WIDTH, Target
+from ..cubins import sources
+from ..cubins.bundle import Bundle, write_bundle
+from ..specs.rows import MAX_WIDTH
+from ..specs.target import Target
 from .bundle_contents import variants_for
 from .model_config import read_config
 from .model_norms import Survey, model_on_meta, survey

@@ -10,11 +10,11 @@ from ..formula.definition import Formula
 from ..formula.graph import operand, substituted
 from ..formula.text import to_text
 from ..ops.evaluation import Evaluation, allocation_for, evaluation
-from ..runtime.axes import Strided
-from ..runtime.device import Recorder
-from ..runtime.launches import MOST_SHORT_ROWS
-from ..runtime.operation import Operation, Shape
-from ..tiling import ceil_div
+from ..planning.axes import Strided
+from ..planning.device import Recorder
+from ..planning.launches import MOST_SHORT_ROWS
+from ..planning.operation import Operation, Shape
+from ..specs.tiling import ceil_div
 from ..tuning import axis_size_samples, row_count_samples
 
 # Along an axis of size 1, a call does not show which of its tensors would grow with the rows. Each guess is tried.

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..accuracy import Reference, error_over_bound, expected_in_groups
-from ..channel_groups import group_norm
-from ..named_functions import layernorm, rmsnorm
-from ..runtime.execution import recording
-from ..runtime.resources import HEADERS, resources
-from ..spec import Target
+from ..api.groups import group_norm
+from ..api.norms import layernorm, rmsnorm
+from ..cubins.resources import HEADERS, resources
+from ..planning.execution import recording
+from ..specs.target import Target
 from ..tables import table
-from ..timing import copy_time, device_time, input_sets
+from .accuracy import Reference, error_over_bound, expected_in_groups
+from .timing import copy_time, device_time, input_sets
 
 EPS, WIDTH, GROUPS = 1e-6, 4096, 32
 Norm = Callable[..., Tensor]

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dtypes import FP4
+from ..api.quantising import single
 from ..formula import steps
 from ..formula.definition import Output
+from ..formula.dtypes import FP4
 from ..formula.graph import Node, literal
 from ..formula.scales import FORMATS, Scheme, codes_and_scales, scales_shape
 from ..ops.checks import ShapeError, check_required
-from ..quantising import single
 from .fp4_norms import check_blocks
 from .recipes import Inputs, Order, destination, recipe, run
 

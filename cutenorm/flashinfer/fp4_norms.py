@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..dtypes import E4M3, FP4, dtype_name
+from ..api.quantising import single
 from ..formula import steps
 from ..formula.definition import Output
+from ..formula.dtypes import E4M3, FP4, dtype_name
 from ..formula.graph import literal
 from ..formula.scales import FORMATS, Scheme, codes_and_scales, scales_shape
 from ..ops.checks import ShapeError, check_choice, check_required, check_tensors, float_dtypes, whole_number
-from ..quantising import single
 from .recipes import Inputs, Order, destination, recipe, run
 
 PACKED = torch.float4_e2m1fn_x2

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from ..api.options import Options, describe_norm, renamed, with_destinations
 from ..formula import steps
 from ..formula.definition import Output
 from ..formula.graph import Node
 from ..ops.calls import call
 from ..ops.checks import FLOATS, check_required, check_tensors
 from ..ops.evaluation import evaluation
-from ..options import Options, describe_norm, renamed, with_destinations
-from ..runtime.device import card
+from ..planning.device import card
 from .recipes import Inputs, Order, describe_order, destination, recipe, run
 
 IN_PLACE_NAMES = renamed(x="input", out="input")

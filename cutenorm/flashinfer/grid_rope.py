@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..dtypes import dtype_name
 from ..formula import steps
 from ..formula.definition import Output
+from ..formula.dtypes import dtype_name
 from ..formula.pairing import Pairing
 from ..ops.checks import ShapeError, check_number, check_required, whole_number
 from ..ops.direct_path import is_plain_call

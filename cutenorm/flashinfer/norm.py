@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dtypes import QUANT_BLOCK
+from ..api.options import Options, describe_norm, renamed, with_destinations
+from ..formula.dtypes import QUANT_BLOCK
 from ..ops.calls import call
 from ..ops.checks import ShapeError, check_tensors
-from ..options import Options, describe_norm, renamed, with_destinations
 from .dit_norms import (
     fused_dit_gate_residual_layernorm_gamma_beta,
     fused_dit_gate_residual_layernorm_scale_shift,

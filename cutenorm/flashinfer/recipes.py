@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dtypes import dtype_name
 from ..formula.definition import Formula, Output
+from ..formula.dtypes import dtype_name
 from ..formula.graph import Node, number, operand
 from ..formula.text import to_text
 from ..ops.calls import call

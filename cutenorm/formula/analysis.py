@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from ..dtypes import BLOCK_SIZES, FP4, HALVES, KERNEL_FLOATS
 from .definition import Formula
+from .dtypes import BLOCK_SIZES, FP4, HALVES, KERNEL_FLOATS
 from .graph import Node, ancestors
 from .pairing import Pairing
 from .steps import BLOCK_PEAKS, STEPS

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..dtypes import QUANT_BLOCK, holds_exactly
+from .dtypes import QUANT_BLOCK, holds_exactly
 from .graph import Node, ancestors, number, operand, substituted
 from .steps import expanded
 

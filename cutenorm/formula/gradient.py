@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import combinations
 
-from ..dtypes import FLOATS, ITEMSIZE
 from .definition import Formula, Output, undetached
+from .dtypes import FLOATS, ITEMSIZE
 from .graph import BROADCASTS, Node, ancestors, operand, substituted
 from .steps import STEPS, constant, expanded, row_sum
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..dtypes import CODE_MAX, E4M3, E8M0, FP4, QUANT_BLOCK, QUANT_MAX
 from . import steps
 from .definition import Output
+from .dtypes import CODE_MAX, E4M3, E8M0, FP4, QUANT_BLOCK, QUANT_MAX
 from .graph import Node, literal
 
 # A swizzled tile holds the scales of this many rows and blocks.

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..dtypes import BLOCK_SIZES, QUANT_BLOCK, holds_exactly
-from .graph import Node, Term, node, rewritten
+from .dtypes import BLOCK_SIZES, QUANT_BLOCK, holds_exactly
+from .graph import Node, Term, literal, node, rewritten
 from .pairing import angles_in_torch, if_rotated_in_torch, look_up_in_torch, rotate_in_torch
 from .philox import dropout_in_torch
 
 STEPS: dict[str, "Step"] = {}
+ACTIVATIONS: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Step:
 
     name: str
     arity: int
-    # (kernels/arithmetic.py, *inputs). The inputs are fp32 values, all of a row's or all of a vector's.
+    # (kernels/common/arithmetic.py, *inputs). The inputs are fp32 values, all of a row's or all of a vector's.
     dsl: Callable[..., Any] | None = None
     torch: Callable[..., Any] | None = None  # (*tensors), with rows along the last axis
     definition: Callable[..., Node] | None = None  # (*nodes)
@@ -33,19 +34,25 @@ class Step:
     over_row: bool = False  # its definition ends in such a step, and so gives one value for the row
     # Both forms get whole rows or vectors as the first input, and `dsl` also gets the vector's first column, last.
     positional: bool = False
-    moves: bool = False  # it moves values between columns, by the Pairing in its last inputs; see kernels/rotation.py
+    moves: bool = False  # it moves values between columns, by the Pairing in its last inputs
     zero_if: Callable[[Iterable[bool]], bool] | None = None  # `any` or `all` of its inputs are zero
     singular: bool = False  # finite inputs may give an infinity
     costly: bool = False  # it takes the special function unit
     # (*inputs) -> (a, b, c) with the value a * b + c, which one instruction computes and rounds for two halves.
     as_fma: Callable[..., tuple[Any, Any, Any]] | None = None
-    is_torch_op: bool = False  # torch has an op of this name and one input, so `fuse` takes that
+    # torch has an op of this name, with one tensor and then numbers. `fuse`, `patch` and the compile pass take that op.
+    is_torch_op: bool = False
+    is_activation: bool = False  # `activation=` takes its name, and `patch` shows it in its report.
+    defaults: tuple[float, ...] = ()  # The values of its last inputs, where a caller leaves them out.
 
     def __post_init__(self) -> None:
         STEPS[self.name] = self
+        if self.is_activation:
+            ACTIVATIONS.append(self.name)
 
     def __call__(self, *inputs: Term) -> Node:
-        return node(self.name, *inputs, reduces=self.over_row or self.merge is not None)
+        omitted = self.defaults[len(self.defaults) - (self.arity - len(inputs)) :]
+        return node(self.name, *inputs, *omitted, reduces=self.over_row or self.merge is not None)
 
 
 def constant(gradient: Node, result: Node, *inputs: Node) -> list[None]:
@@ -82,6 +89,14 @@ def e4m3_scale_in_torch(a: Any) -> Any:
     size = a.abs().clamp(max=448.0)
     step = (size.clamp(min=2.0**-6).frexp()[1] - 4).to(a.dtype).exp2()
     return (size / step).round() * step
+
+
+def mish_terms(a: Node) -> tuple[Node, Node]:
+    """Returns tanh(softplus(a)), and a times its derivative. Above the cap, they are 1 and 0 in any dtype."""
+    capped = -at_least(-a, -40.0)
+    e = exp(capped)
+    inverse = literal(1) / fma(e, e + 2.0, 2.0)
+    return e * (e + 2.0) * inverse, (e * inverse) * ((e + 1.0) * inverse) * capped * 4.0
 
 
 def rounded(value: Node, dtype: str) -> Node:
@@ -175,23 +190,36 @@ erf = Step(
 )
 sigmoid = Step(
     "sigmoid", 1, dsl=lambda dsl, a: dsl.sigmoid(a), torch=lambda a: a.sigmoid(),
-    derivative=lambda g, y, a: (g * (y * (1.0 - y)),), costly=True, is_torch_op=True,
+    derivative=lambda g, y, a: (g * (y * (1.0 - y)),), costly=True, is_torch_op=True, is_activation=True,
 )
 Step(
     "tanh", 1, dsl=lambda dsl, a: dsl.tanh(a), torch=lambda a: a.tanh(),
     derivative=lambda g, y, a: (g * (1.0 - y * y),), zero_if=all, costly=True, is_torch_op=True,
+    is_activation=True,
 )
 Step(
     "silu", 1, definition=lambda a: a * sigmoid(a),
     derivative=lambda g, y, a: (g * (sigmoid(a) * (a * (1.0 - sigmoid(a)) + 1.0)),), is_torch_op=True,
+    is_activation=True,
 )
 Step(
     "relu", 1, definition=lambda a: at_least(a, 0.0),
-    derivative=lambda g, y, a: (if_positive(a, g),), is_torch_op=True,
+    derivative=lambda g, y, a: (if_positive(a, g),), is_torch_op=True, is_activation=True,
 )
-Step("gelu", 1, definition=lambda a: a * 0.5 * (erf(a * math.sqrt(0.5)) + 1.0), is_torch_op=True)
+Step(
+    "leaky_relu", 2, definition=lambda a, slope: if_positive(a, a) + unless_positive(a, a * slope), defaults=(0.01,),
+    is_torch_op=True, is_activation=True,
+)
+Step(
+    "mish", 1, definition=lambda a: a * mish_terms(a)[0],
+    derivative=lambda g, y, a: (g * (mish_terms(a)[0] + mish_terms(a)[1]),), is_torch_op=True, is_activation=True,
+)
+Step("gelu", 1, definition=lambda a: a * 0.5 * (erf(a * math.sqrt(0.5)) + 1.0), is_torch_op=True, is_activation=True)
 # (1 + tanh(z)) / 2 is sigmoid(2 z), which takes a third of the instructions.
-Step("gelu_tanh", 1, definition=lambda a: a * sigmoid(a * fma(a * a, 0.044715, 1.0) * math.sqrt(8 / math.pi)))
+Step(
+    "gelu_tanh", 1, definition=lambda a: a * sigmoid(a * fma(a * a, 0.044715, 1.0) * math.sqrt(8 / math.pi)),
+    is_activation=True,
+)
 # Zero where the element's 16 random bits are below `threshold`. The keys are per-row operands.
 dropout: Step = Step(
     "dropout", 4, dsl=lambda dsl, *inputs: dsl.dropout(*inputs), torch=dropout_in_torch, positional=True,

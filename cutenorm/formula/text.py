@@ -7,8 +7,8 @@ from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
-from ..dtypes import BLOCK_SIZES, CODE_MAX, E4M3, E8M0, FLOATS, FP4, INDICES
 from .definition import EXTENTS, Formula, Output
+from .dtypes import BLOCK_SIZES, CODE_MAX, E4M3, E8M0, FLOATS, FP4, INDICES
 from .graph import BROADCASTS, Node, literal, node, number, operand
 from .pairing import Pairing
 from .steps import STEPS, Step

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, Numeric, cute
 
-from ..spec import NormSpec, Role
-from ..tiling import PairSpec, Variant
-from .addresses import SharedMemory
-from .backward import cutenorm_backward
-from .finish import cutenorm_finish
-from .forward import cutenorm_forward
+from ..specs.rows import NormSpec, Role
+from ..specs.tiling import PairSpec, Variant
+from .common.addresses import SharedMemory
 from .groups import cutenorm_groups
 from .groups.shorten import cutenorm_shorten
+from .rows.backward import cutenorm_backward
+from .rows.finish import cutenorm_finish
+from .rows.forward import cutenorm_forward
+from .rows.two_parts import cutenorm_pair
 from .transpose import cutenorm_transpose
-from .two_parts import cutenorm_pair
 
 LEAST_CUDA = {"sm_107": (13, 4), "sm_110": (13, 0)}
 KERNELS = {

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..channel_groups import GroupOptions, describe_groups
-from ..named_functions import norm_over
+from ..api.groups import GroupOptions, describe_groups
+from ..api.norms import norm_over
+from ..api.options import Options, renamed
 from ..ops.calls import call
 from ..ops.checks import ShapeError, holds, whole_number
 from ..ops.evaluation import Request
-from ..options import Options, renamed
 from ..torch_private import autocast_knows, constant_under_dynamo
 
 __all__ = ["group_norm", "layer_norm", "rms_norm"]

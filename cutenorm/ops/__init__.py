@@ -1,3 +1,3 @@
 """torch.ops.cutenorm: schemas, checks, fakes, autograd, batching, sharding, and the CPU implementation."""
 
-from . import batching, calls, matrix_swap, wrapper_calls  # noqa: F401  (each registers its ops' rules)
+from . import batching, calls, transpose, wrapper_calls  # noqa: F401  (Each registers its ops' rules.)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..formula.definition import Formula, Output
 from ..formula.text import from_text, to_text
 from ..torch_private import add_batch_axis, remove_batch_axis
-from .grouped import grouped_allocation, grouped_shape
+from .groups import grouped_allocation, grouped_shape
 from .library import library, ops
 
 MOST_LEVELS = 64  # of the older vmap

@@ -12,9 +12,9 @@ from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
 from ..formula.text import from_text
-from ..runtime.execution import execute, plan_for, state
-from ..runtime.record_keeping import record_path
-from ..runtime.unrolled import present_picker
+from ..launch.unrolled import present_picker
+from ..planning.execution import execute, plan_for, state
+from ..planning.record_keeping import record_path
 from ..torch_private import (
     any_rows_matcher,
     call_backward_directly,
@@ -49,7 +49,7 @@ SAVED_TENSOR_WRITTEN = (
 )
 
 
-class Route:
+class CallPlan:
     """All that a plain call found out, kept for the next ones with the same options and kinds of tensor."""
 
     MOST_SHAPES = 1024
@@ -89,7 +89,7 @@ class Route:
 def call(describe: Describe, options: Hashable, given: Sequence[Any]) -> Sequence[Tensor]:
     """The formula's outputs. Any destinations follow the operands in `given`.
 
-    A repeated call finds a shortcut by its shape. One with another row count finds a route, whose plan works out the
+    A repeated call finds a shortcut by its shape. One with another row count finds a CallPlan, which works out the
     new sizes; the second time, that makes a shortcut. So `describe` must give the same for all calls that a plan holds
     for: it may depend on dtypes, ranks, the width, the order of strides, and on which sizes are 1.
     """
@@ -100,27 +100,28 @@ def call(describe: Describe, options: Hashable, given: Sequence[Any]) -> Sequenc
         shortcuts = state.shortcuts.get(exact_key, ())
     except (AttributeError, TypeError, RuntimeError):  # a bad argument, which `describe` names; or a symbolic shape
         return through_dispatcher(describe(options, given), [each for each in given if each is not None])
-    for pick, matches, route, sizes in shortcuts:
+    for pick, matches, call_plan, sizes in shortcuts:
         if (tensors := pick(given)) and matches(*tensors):
-            return (route.only_reads and route.run(sizes, tensors)) or route.take(sizes, tensors)
+            return (call_plan.only_reads and call_plan.run(sizes, tensors)) or call_plan.take(sizes, tensors)
 
     shape = exact_key[-1]
     key = exact_key[:-1], shape[-1] if shape else 0
-    for route in state.routes.get(key, ()):
-        if (tensors := route.pick(given)) and route.matches(*tensors) and (sizes := route.plan.sizes_for(tensors)):
-            if route.has_seen(shape):
-                state.shortcuts.add(exact_key, (route.pick, matcher(tensors), route, sizes))
-            return route.take(sizes, tensors)
+    for call_plan in state.call_plans.get(key, ()):
+        tensors = call_plan.pick(given)
+        if tensors and call_plan.matches(*tensors) and (sizes := call_plan.plan.sizes_for(tensors)):
+            if call_plan.has_seen(shape):
+                state.shortcuts.add(exact_key, (call_plan.pick, matcher(tensors), call_plan, sizes))
+            return call_plan.take(sizes, tensors)
 
     request, pick = describe(options, given), present_picker(tuple([each is not None for each in given]))
     tensors = pick(given)
     if not is_plain_call(tensors):
         return through_dispatcher(request, list(tensors))
-    route = Route(evaluation(*request), tensors, pick)
-    outputs = route.take(route.first_sizes, tensors)
-    state.shortcuts.add(exact_key, (pick, matcher(tensors), route, route.first_sizes))
-    if route.first_sizes and not record_path():  # a record must see each new shape
-        state.routes.add(key, route)
+    call_plan = CallPlan(evaluation(*request), tensors, pick)
+    outputs = call_plan.take(call_plan.first_sizes, tensors)
+    state.shortcuts.add(exact_key, (pick, matcher(tensors), call_plan, call_plan.first_sizes))
+    if call_plan.first_sizes and not record_path():  # a record must see each new shape
+        state.call_plans.add(key, call_plan)
     return outputs
 
 
@@ -174,9 +175,9 @@ def remember(ctx: Any, training: Training, operands: Sequence[Tensor], outputs: 
 
 class DirectNorm(Function):
     @staticmethod
-    def forward(ctx: Any, route_and_sizes: Any, *operands: Tensor) -> tuple[Tensor, ...]:
-        route, sizes = route_and_sizes
-        training, outputs = route.training, route.run(sizes, operands) or execute(route.operation, operands)
+    def forward(ctx: Any, plan_and_sizes: Any, *operands: Tensor) -> tuple[Tensor, ...]:
+        call_plan, sizes = plan_and_sizes
+        training, outputs = call_plan.training, call_plan.run(sizes, operands) or execute(call_plan.operation, operands)
         remember(ctx, training, operands, outputs)
         if training.constants:
             ctx.mark_non_differentiable(*[outputs[index] for index in training.constants])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..dtypes import KERNEL_FLOATS
+from ..formula.dtypes import KERNEL_FLOATS
 
 FLOATS = tuple(getattr(torch, name) for name in KERNEL_FLOATS)
 LARGEST_FLOAT = torch.finfo(torch.float32).max

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..dtypes import FP4, QUANT_MAX
 from ..formula.definition import Formula, Output
+from ..formula.dtypes import FP4, QUANT_MAX
 from ..formula.graph import Node
 from ..formula.scales import TILE_BLOCKS, TILE_ROWS
 from ..formula.steps import STEPS

@@ -10,23 +10,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dtypes import FP4
 from ..formula.analysis import widest_block
 from ..formula.definition import Formula, Output, Part
+from ..formula.dtypes import FP4
 from ..formula.graph import Node
 from ..formula.pairing import WIDEST_ROTATED, Pairing
 from ..formula.scales import scales_shape
 from ..formula.steps import STEPS
 from ..formula.text import from_text
-from ..runtime.axes import Strided
-from ..runtime.detour import with_detours
-from ..runtime.device import Device
-from ..runtime.group_launches import group_schedule
-from ..runtime.launches import Schedule, forward_schedule
-from ..runtime.operation import Allocation, Operation, Shape
-from ..runtime.pairs import Job, pair_schedule
-from ..runtime.persistent_grid import backward_schedule, finished
-from ..spec import MAX_WIDTH
+from ..planning.axes import Strided
+from ..planning.detour import with_detours
+from ..planning.device import Device
+from ..planning.groups import group_schedule
+from ..planning.launches import Schedule, forward_schedule
+from ..planning.operation import Allocation, Operation, Shape
+from ..planning.pairs import Job, pair_schedule
+from ..planning.persistent_grid import backward_schedule, finished
+from ..specs.rows import MAX_WIDTH
 from . import cpu
 from .checks import (
     ShapeError,
@@ -39,7 +39,7 @@ from .checks import (
     is_one,
     same_shape,
 )
-from .grouped import evaluate_groups, grouped_allocation, grouped_shape
+from .groups import evaluate_groups, grouped_allocation, grouped_shape
 
 WHERE_IT_PAYS = -1
 

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 from typing import Any
 from urllib.parse import quote
 
+from ..cubins.hashes import package_hash
 from ..formula.text import from_text
-from ..runtime.cubin import package_hash
 from ..torch_private import inductor
 from .inductor_layouts import LAYOUT_PARTS, chosen_layouts
 from .library import in_formula_order, ops

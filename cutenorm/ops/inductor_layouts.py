@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..dtypes import FP4
 from ..formula.definition import Formula
+from ..formula.dtypes import FP4
 
 LAYOUT_PARTS = ("FlexibleLayout", "is_storage_and_layout", "get_stride_order")
 Order = Sequence[int]  # for each axis, how many have smaller strides

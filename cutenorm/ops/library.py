@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.execution import execute
+from ..planning.execution import execute
 from ..torch_private import DYNAMO_REGISTRY, INDUCTOR
 from .evaluation import evaluation
 

@@ -6,11 +6,11 @@ from urllib.parse import unquote
 
 from torch import Tensor
 
-from ..runtime.execution import execute, plan_for, state
-from ..runtime.operation import Operation
+from ..planning.execution import execute, plan_for, state
+from ..planning.operation import Operation
 from .evaluation import evaluation
 from .library import INTO_SIGNATURE, define, in_formula_order
-from .matrix_swap import OPERATION
+from .transpose import OPERATION
 
 Call = Callable[[Sequence[Tensor]], object]
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides

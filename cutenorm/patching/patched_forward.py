@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..dtypes import dtype_name
+from ..cubins.bundle import BundleError
+from ..formula.dtypes import dtype_name
 from ..formula.text import from_text
 from ..nn.functional import is_for_torch
 from ..ops.checks import FLOATS
-from ..runtime.bundle import BundleError
 from ..torch_private import TRACING_TENSORS, dual_level
 from ..tracing.assembly import Program
 from ..tracing.cache import Caller, Refusal

@@ -1,11 +1,11 @@
 """A short description of a traced norm, for `patch`'s report."""
 
-from ..dtypes import HALVES
+from ..formula.dtypes import HALVES
 from ..formula.graph import Node, ancestors, literal
+from ..formula.steps import ACTIVATIONS
 from ..formula.text import from_text
 from ..tracing.assembly import Program
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh")
 LARGEST_EPS = 0.1
 
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dtypes import dtype_name
 from ..formula import steps
 from ..formula.analysis import exchanges
 from ..formula.definition import Formula, Output
+from ..formula.dtypes import dtype_name
 from ..formula.graph import Node, ancestors, operand, substituted
 from ..formula.text import to_text
 from .aten import mean_of

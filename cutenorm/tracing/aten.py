@@ -1,16 +1,17 @@
 """torch's ops as steps. Each computes what eager torch computes in fp32; the recogniser then rounds the result."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..dtypes import HALVES
 from ..formula import steps
+from ..formula.dtypes import HALVES
 from ..formula.graph import Node, literal
 from ..formula.philox import threshold_and_scale
-from ..formula.steps import STEPS, rounded
+from ..formula.steps import STEPS, Step, rounded
 from ..torch_private import has_out_argument
 from .errors import Unsupported
 
@@ -234,6 +235,10 @@ RULES = {name: Rule(function) for name, function in POINTWISE.items()} | {
 }
 
 
+def table_step(step: Step, scope: Scope, a: Tensor, *numbers: float) -> Node:
+    return step(scope.promoted(a), *map(scope.exact, numbers))
+
+
 def rule_for(op: Any, arguments: Sequence[Any]) -> Rule | None:
     """Returns the rule of an ATen op, which its in-place form shares. One that writes to `out` has none."""
     name, overload = name_and_overload(op)
@@ -244,7 +249,7 @@ def rule_for(op: Any, arguments: Sequence[Any]) -> Rule | None:
         return RULES[name]._replace(is_root=abs(arguments[1]) == 0.5)
     rule = RULES.get(f"{name}.{overload}") or RULES.get(name)
     if rule is None and name in STEPS and STEPS[name].is_torch_op:
-        return Rule(lambda scope, a: STEPS[name](scope.promoted(a)), is_root=STEPS[name] in (steps.sqrt, steps.rsqrt))
+        return Rule(partial(table_step, STEPS[name]), is_root=STEPS[name] in (steps.sqrt, steps.rsqrt))
     return rule
 
 

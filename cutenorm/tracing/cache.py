@@ -12,7 +12,7 @@ from torch import Tensor
 from ..ops.calls import call
 from ..ops.direct_path import PLAIN_TYPES
 from ..ops.evaluation import WHERE_IT_PAYS, Request
-from ..runtime.execution import Memo
+from ..planning.execution import Memo
 from ..torch_private import TRACING_TENSORS, matcher
 from .assembly import Program
 from .errors import FusionError, Unfollowed, UnknownOp

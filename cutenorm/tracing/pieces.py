@@ -5,21 +5,18 @@ rotation. If they then come out the same, that is the joined row.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..dtypes import dtype_name
 from ..formula import steps
+from ..formula.dtypes import dtype_name
 from ..formula.graph import Node, ancestors, operand, rewritten, substituted
 from ..formula.pairing import Pairing
 from ..formula.steps import rounded
 from .errors import FusionError, Unsupported
 from .views import Intermediate, Source, ViewStep, row_view
-
-if TYPE_CHECKING:
-    from .recogniser import Recogniser
 
 NO_ROTATION = "other than to join the pairs of a rotation along the last axis"
 
@@ -55,8 +52,24 @@ def with_signs_outside(roots: Sequence[Node]) -> list[Node]:
     return rewritten(roots, rule)
 
 
+class KnownTensors(Protocol):
+    """What the joiner asks of the recogniser. Inside `with` it, ops are recognised as the traced code's are."""
+
+    axis: int
+    kept: list[Tensor]
+    leaves: dict[Source, Node]
+
+    def __enter__(self) -> Any: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> Any: ...
+    def lookup(self, tensor: Tensor) -> Intermediate: ...
+    def remember(self, tensor: Tensor, traced: Intermediate) -> None: ...
+    def tensor_of(self, source: Source) -> Tensor: ...
+    def leaf(self, source: Source) -> Node: ...
+    def exact(self, value: Tensor | float) -> Node: ...
+
+
 class Joiner:
-    def __init__(self, recogniser: "Recogniser") -> None:
+    def __init__(self, recogniser: KnownTensors) -> None:
         self.recogniser = recogniser
         self.pieces: dict[Node, Piece] = {}
         self.views: dict[Node, str] = {}  # the op that made each

@@ -1,16 +1,13 @@
 """What traced code gets in place of the objects that it reaches. Each use goes to the watcher, or is refused."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .errors import Unfollowed
 
-if TYPE_CHECKING:
-    from .watcher import Watcher
-
 
 class Watched(NamedTuple):
-    watcher: "Watcher"
+    watcher: Any  # The Watcher that made the proxy, which imports this module.
     source: str
     value: Any
 

@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dtypes import CODE_MAX, FLOATS, dtype_name
 from ..formula import steps
 from ..formula.analysis import pairings
+from ..formula.dtypes import CODE_MAX, FLOATS, dtype_name
 from ..formula.graph import Node, ancestors, literal, number, operand, substituted
 from ..formula.steps import rounded
 from ..formula.text import from_text
 from ..ops.checks import LARGEST_FLOAT
 from ..ops.library import ops
-from ..runtime.operation import memory_order
+from ..planning.operation import memory_order
 from ..torch_private import DispatchMode, has_out_argument, tree_flatten, tree_map_only, without_modes
 from .aten import Axes, Rule, name_and_overload, rule_for
 from .errors import MOST_NORMS, MOST_OPS, FusionError, NeedsSizes, Unfollowed, UnknownOp, Unsupported, check_limit

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..ops.checks import concrete, holds, is_one, may_match
-from ..runtime.operation import memory_order
+from ..planning.operation import memory_order
 from .views import ANY_SIZE
 
 # Which axes are traced as ANY_SIZE: all but the last, all but the channels of (N, C, ...), or none.

@@ -4,13 +4,14 @@ The figures in this package are times over a copy's, in bf16, on an H200 unless 
 scripts/sweep.py times the alternatives.
 """
 
-from ..spec import SHARING_ROWS, Access, NormSpec, Target
-from ..tiling import Tiling, shared_memory_bound
-from .group_split import MOST_PREFETCHED
-from .one_shot import FEW_ELEMENTS, forward_tilings
-from .persistent import backward_tilings
-from .persistent import has_short_segments as has_short_segments
-from .tall_tiles import column_major_tilings
+from ..specs.rows import SHARING_ROWS, Access, NormSpec
+from ..specs.target import Target
+from ..specs.tiling import Tiling, shared_memory_bound
+from .backward import backward_tilings
+from .backward import has_short_segments as has_short_segments
+from .column_major import column_major_tilings
+from .forward import FEW_ELEMENTS, forward_tilings
+from .groups import MOST_PREFETCHED
 
 
 def has_few_rows(rows: int, width: int) -> bool:

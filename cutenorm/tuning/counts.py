@@ -1,7 +1,7 @@
 """What the tiling rules count in a formula. They know none of its options by name."""
 
 from ..formula.steps import STEPS
-from ..spec import NormSpec, Role
+from ..specs.rows import NormSpec, Role
 
 
 def row_bytes(spec: NormSpec, written: bool = False) -> int:

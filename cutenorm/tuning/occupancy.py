@@ -1,7 +1,7 @@
 """How many of a forward's blocks may share an SM. A launch enforces it with shared memory that it leaves unused."""
 
-from ..spec import Target
-from ..tiling import Tiling, ceil_div
+from ..specs.target import Target
+from ..specs.tiling import Tiling, ceil_div
 
 RESERVED_BYTES, GRANULE_BYTES = 1024, 128  # of shared memory, for each block
 

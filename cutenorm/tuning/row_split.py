@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from ..dtypes import QUANT_BLOCK
 from ..formula.analysis import widest_block
-from ..spec import NormSpec, Target
-from ..tiling import WARP, Tiling, ceil_div, power_of_two, vector_size_of
+from ..formula.dtypes import QUANT_BLOCK
+from ..specs.rows import NormSpec
+from ..specs.target import Target
+from ..specs.tiling import WARP, Tiling, ceil_div, power_of_two, vector_size_of
 from .counts import is_crowded
 
 LARGEST_CLUSTER = 8

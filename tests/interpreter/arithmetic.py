@@ -193,6 +193,7 @@ SPECIAL = {
     "dp2a.lo.u32.u32": Form("b32", WORDS, lambda a, b, c: (a & 65535) * (b & 255) + (a >> 16) * (b >> 8 & 255) + c),
     "fma.rn.f16x2": Form("b32", WORDS, partial(paired_fma, "f16")),
     "fma.rn.bf16x2": Form("b32", WORDS, partial(paired_fma, "bf16")),
+    "cvt.f32.bf16": Form("b32", ("b16",), lambda a: widened(a) << 16),
     "cvt.pack.sat.s8.s32.b32": Form("b32", ("s32", "s32", "b32"), packed_bytes),
 }
 

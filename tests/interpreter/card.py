@@ -8,9 +8,11 @@ from unittest import mock
 
 import torch
 
-from cutenorm.runtime import compiler, disk_cache, driver, execution, plan, unrolled
-from cutenorm.runtime.cubin import Cubin
-from cutenorm.spec import Target
+from cutenorm.cubins import compiler, disk_cache
+from cutenorm.launch import driver, unrolled
+from cutenorm.launch.cubin import Cubin
+from cutenorm.planning import execution, plan
+from cutenorm.specs.target import Target
 from cutenorm.tuning.pace import Memory
 
 from .machine import Grid, InterpretedKernel

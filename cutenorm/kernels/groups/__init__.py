@@ -8,9 +8,9 @@ Blocks wait only for those of their own cluster, which the card starts together.
 import cutlass
 from cutlass import Constexpr, Numeric, const_expr, cute, range_constexpr
 
-from ...tiling import Variant
-from ..addresses import SharedMemory, SharedRegion
-from ..thread_block import follow_previous_kernel, named_arguments
+from ...specs.tiling import Variant
+from ..common.addresses import SharedMemory, SharedRegion
+from ..common.entry import follow_previous_kernel, named_arguments
 from .merging import GroupMerger
 from .place import Place
 from .slab_copies import SlabCopies

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from cutlass import Float32, Int32, Int64, cute
 
 from ...formula.steps import STEPS
-from ...slabs import state_pitch, state_size
-from ...tiling import WARP, ceil_div, power_of_two
-from ..addresses import SharedMemory, memory
-from ..coordinates import split_index, widened
-from ..low_level import loop, when
-from ..reduce import Merge, State, add, butterfly, merge_moments
-from ..values import Index, Invariant, elements, pairwise, registers, select, vector_of
+from ...specs.groups import state_pitch, state_size
+from ...specs.tiling import WARP, ceil_div, power_of_two
+from ..common.addresses import SharedMemory, memory
+from ..common.coordinates import split_index, widened
+from ..common.low_level import loop, when
+from ..common.reduce import Merge, State, add, butterfly, merge_moments
+from ..common.values import Index, NoLoopState, elements, pairwise, registers, select, vector_of
 from .place import Place
 
 IN_FLIGHT = 4  # entries of a list that a thread reads at once
@@ -24,7 +24,7 @@ def merge_any_moments(first: State, second: State) -> State:
     return [count, select(first[0] > 0.0, mean, second[1]), m2]
 
 
-class GroupMerger(Invariant):
+class GroupMerger(NoLoopState):
     def __init__(self, place: Place, shared: SharedMemory) -> None:
         self.place, self.spec, self.tiling = place, place.spec, place.tiling
         self.table = shared.tensor(Float32, cute.make_layout(self.spec.table_floats)).iterator

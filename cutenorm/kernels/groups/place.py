@@ -2,12 +2,12 @@
 
 from cutlass import Int32, Int64, Uint32, cute
 
-from ...slabs import GroupSpec
-from ..coordinates import Arguments, split_index
-from ..values import Index, Invariant, Predicate, both, select
+from ...specs.groups import GroupSpec
+from ..common.coordinates import Arguments, split_index
+from ..common.values import Index, NoLoopState, Predicate, both, select
 
 
-class Place(Invariant):
+class Place(NoLoopState):
     def __init__(self, spec: GroupSpec, arguments: Arguments) -> None:
         self.spec, self.tiling, self.arguments = spec, spec.tiling, arguments
         tiling, self.index_type = spec.tiling, Int64 if spec.long_indices else Int32

@@ -2,13 +2,13 @@
 
 from cutlass import Constexpr, Float32, Int32, Int64, Numeric, Uint32, cute
 
-from ...slabs import SHORTENED_RUN, ShortenSpec
-from ...tiling import WARP, Variant
-from ..addresses import SharedMemory, copy_if, memory, word_atom
-from ..coordinates import widened
-from ..reduce import add, butterfly
-from ..thread_block import follow_previous_kernel, named_arguments
-from ..values import Vector, elements, pairwise, registers, vector_of
+from ...specs.groups import SHORTENED_RUN, ShortenSpec
+from ...specs.tiling import WARP, Variant
+from ..common.addresses import SharedMemory, copy_if, memory, word_atom
+from ..common.coordinates import widened
+from ..common.entry import follow_previous_kernel, named_arguments
+from ..common.reduce import add, butterfly
+from ..common.values import Vector, elements, pairwise, registers, vector_of
 from .merging import merge_any_moments
 
 

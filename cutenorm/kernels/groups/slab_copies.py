@@ -9,12 +9,12 @@ from itertools import product
 from cutlass import Float32, Int32, Int64, cute
 
 from ...formula.graph import ancestors
-from ...spec import Access, Operand, Role
-from ..addresses import copy_if, load_element, memory, prefetch_l2, store_element, store_words, word_atom
-from ..convert import element_bits, joined, pack
-from ..coordinates import split_index, unravel, widened
-from ..low_level import when
-from ..values import Index, Invariant, Predicate, Words, both, elements, ptx, registers, vector_of
+from ...specs.rows import Access, Operand, Role
+from ..common.addresses import copy_if, load_element, memory, prefetch_l2, store_element, store_words, word_atom
+from ..common.convert import element_bits, joined, pack
+from ..common.coordinates import split_index, unravel, widened
+from ..common.low_level import when
+from ..common.values import Index, NoLoopState, Predicate, Words, both, elements, ptx, registers, vector_of
 from .place import Place
 
 
@@ -23,7 +23,7 @@ def kept(address: Int64) -> Int64:
     return ptx("mov.b64 {$w0}, {$r0};", write_only_types=[Int64], read_only_args=[address])
 
 
-class SlabCopies(Invariant):
+class SlabCopies(NoLoopState):
     def __init__(self, place: Place, stash: Index) -> None:
         self.place, self.spec, self.tiling, self.stash = place, place.spec, place.tiling, stash
         used = {each.name for number in self.spec.passes for each in ancestors(self.spec.roots_of(number))}

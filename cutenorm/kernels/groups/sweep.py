@@ -7,18 +7,17 @@ from cutlass import Float32, cute
 from ...formula.graph import Node, ancestors
 from ...formula.hoisting import factored, hoisted, multiplied_out, varies
 from ...formula.steps import STEPS
-from ...spec import Role
-from .. import arithmetic
-from ..arithmetic import Value
-from ..convert import pack, unpack, unpack_word
-from ..fragments import MOMENTS
-from ..reduce import State
-from ..values import Index, Invariant, Scalar, Vector, elements, registers, vector_of
+from ...specs.rows import Role
+from ..common import arithmetic
+from ..common.arithmetic import Value
+from ..common.convert import pack, unpack, unpack_word
+from ..common.reduce import MOMENTS, State
+from ..common.values import Index, NoLoopState, Scalar, Vector, elements, registers, vector_of
 from .place import Place
 from .slab_copies import SlabCopies
 
 
-class Constants(Invariant):
+class Constants(NoLoopState):
     """Values that depend on no pixel. Each has one number for each of the thread's channels."""
 
     def __init__(self, place: Place, copies: SlabCopies) -> None:
@@ -45,7 +44,7 @@ def by_channel(values: Sequence[Scalar]) -> Value:
     return vector_of(values) if len(values) > 1 else values[0]
 
 
-class Sweep(Invariant):
+class Sweep(NoLoopState):
     def __init__(self, constants: Constants, number: int) -> None:
         spec = constants.place.spec
         self.constants, self.copies, self.size = constants, constants.copies, spec.tiling.vector_size

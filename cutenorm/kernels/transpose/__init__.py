@@ -2,9 +2,9 @@
 
 from cutlass import Constexpr, Numeric, cute
 
-from ...tiling import Variant
-from ..addresses import SharedMemory
-from ..thread_block import follow_previous_kernel, named_arguments
+from ...specs.tiling import Variant
+from ..common.addresses import SharedMemory
+from ..common.entry import follow_previous_kernel, named_arguments
 from .ragged import transpose_ragged
 from .square import Square
 from .whole_vectors import transpose_aligned

@@ -6,13 +6,13 @@ of the target from down a column.
 
 from cutlass import Int32, Int64, cute
 
-from ...spec import VECTOR_BYTES
-from ...tiling import LINE, TRANSPOSE_THREADS
-from ..addresses import SharedMemory, copy_words, load_element, memory, store_element, store_words, word_atom
-from ..convert import element_bits, funnelled, joined
-from ..coordinates import split_index
-from ..low_level import loop, when
-from ..values import Index, elements, registers, select
+from ...specs.rows import VECTOR_BYTES
+from ...specs.tiling import LINE, TRANSPOSE_THREADS
+from ..common.addresses import SharedMemory, copy_words, load_element, memory, store_element, store_words, word_atom
+from ..common.convert import element_bits, funnelled, joined
+from ..common.coordinates import split_index
+from ..common.low_level import loop, when
+from ..common.values import Index, elements, registers, select
 from .square import Square
 
 LANES = LINE // VECTOR_BYTES  # that store side by side

@@ -2,9 +2,9 @@
 
 from cutlass import Int32, Int64, Uint32, cute
 
-from ...spec import TransposeSpec
-from ...tiling import transpose_lead, transpose_side
-from ..coordinates import Arguments, unravel, widened
+from ...specs.rows import TransposeSpec
+from ...specs.tiling import transpose_lead, transpose_side
+from ..common.coordinates import Arguments, unravel, widened
 
 
 class Square:

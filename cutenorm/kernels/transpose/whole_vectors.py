@@ -2,13 +2,13 @@
 
 from cutlass import Int32, Int64, cute
 
-from ...spec import VECTOR_BYTES
-from ...tiling import LINE, TRANSPOSE_THREADS
-from ..addresses import SharedMemory, load_words, memory, store_words
-from ..convert import transpose_words
-from ..coordinates import split_index
-from ..low_level import when
-from ..values import elements, registers
+from ...specs.rows import VECTOR_BYTES
+from ...specs.tiling import LINE, TRANSPOSE_THREADS
+from ..common.addresses import SharedMemory, load_words, memory, store_words
+from ..common.convert import transpose_words
+from ..common.coordinates import split_index
+from ..common.low_level import when
+from ..common.values import elements, registers
 from .square import Square
 
 

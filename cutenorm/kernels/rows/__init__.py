@@ -1,0 +1,1 @@
+"""The kernels that normalise rows, forward and backward."""

@@ -1,0 +1,265 @@
+"""Evaluates a formula on the registers of one thread.
+
+All of this runs while the kernel is traced. Asking for a node emits the instructions that it still lacks.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from itertools import product
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from ...formula.analysis import is_zero_outside
+from ...formula.definition import Output
+from ...formula.dtypes import HALVES
+from ...formula.graph import Node
+from ...formula.pairing import Pairing
+from ...formula.steps import STEPS, rounded
+from ...specs.rows import SHARING_ROWS, Operand, Role
+from ..common import arithmetic
+from ..common.arithmetic import Value
+from ..common.convert import is_exact_in, pack, packed_constant, packed_fma, unpack
+from ..common.coordinates import Row
+from ..common.reduce import MERGES, MOMENTS, Merge, State
+from ..common.strided import Pending
+from ..common.values import Index, NoLoopState, Scalar, Vector, Words, elements, registers, vector_of
+from .angles import TableRow
+from .copies import StagedCopy
+from .rotation import if_rotated
+from .thread_block import ThreadBlock, prefetch_each
+
+Key = tuple[Node, int, int]  # a node, which of the thread's rows, and which vector
+
+
+class Fragments(NoLoopState):
+    """A thread's vectors of some rows in one column tile. Each operand is fetched once, and each node computed once."""
+
+    def __init__(self, block: ThreadBlock, rows: list[Row], stage: Index = 0, kept: "Fragments | None" = None) -> None:
+        """It takes over what `kept` has fetched."""
+        self.block, self.rows, self.stage, self.columns = block, rows, stage, block.columns()
+        self.vectors = range(block.tiling.vectors)
+        self.scalars: dict[tuple[Node, int], Scalar] = {}  # the values that hold for a whole row
+        self.pending: dict[tuple[str | Node, int, int], Pending] = dict(kept.pending) if kept else {}
+        self.values: dict[Key, Value] = {}
+        self.packed: dict[Key, Words] = {}
+
+    def in_column_tile(self, column_tile: Index) -> "Fragments":
+        other = Fragments(self.block, self.rows, self.stage)
+        other.columns, other.scalars = self.block.columns(column_tile), self.scalars
+        other.load()
+        return other
+
+    def fetch(self, name: str, row: Row, k: int) -> Pending:
+        copy, spec = self.block.copies[name], self.block.spec
+        if copy.operand.axes <= spec.segment_axes:
+            row = Row(self.block.segment)
+        elif copy.operand.role is Role.TABLE:
+            row = self.table_reader(row)
+        elif copy.operand.axes < spec.axes and SHARING_ROWS % (len(self.rows) * self.block.tiling.block_rows) == 0:
+            row = self.rows[0]
+        if (name, row.index, k) not in self.pending:
+            if isinstance(copy, StagedCopy):
+                fetched = copy.fetch_staged(row, self.columns, k, self.stage)
+                self.pending |= {(name, row.index, vector): pending for vector, pending in fetched.items()}
+            else:
+                self.pending[name, row.index, k] = copy.fetch(row, self.columns, k)
+        return self.pending[name, row.index, k]
+
+    def table_reader(self, row: Row) -> Row:
+        return self.rows[0] if self.block.shares_tables else row
+
+    def table_row(self, step: Node, row: Row) -> TableRow:
+        table, *index = step.inputs[0].inputs or step.inputs[:1]
+        return TableRow(step, self.block.copies[table.name], row, self.value(index[0], row) if index else None)
+
+    def fetch_angles(self, step: Node, row: Row, k: int) -> Pending:
+        row = self.table_reader(row)
+        if (step, row.index, k) not in self.pending:
+            self.pending[step, row.index, k] = self.table_row(step, row).fetch(self.columns, k)
+        return self.pending[step, row.index, k]
+
+    def prefetch_tables(self) -> None:
+        """Not those that are looked up: the previous kernel may still be writing the index."""
+        for row in dict.fromkeys(map(self.table_reader, self.rows)):
+            prefetch_each([self.block.copies[each.name] for each in self.block.column_tables], row, self.columns)
+            for step in (each for each in self.block.angles if each.inputs[0].step == "table"):
+                self.table_row(step, row).prefetch(self.columns)
+
+    def request(self, operands: Iterable[Operand]) -> None:
+        """Puts their loads in flight, unless they come through the ring."""
+        for operand in operands:
+            for row in self.rows if operand.name not in self.block.staged else []:
+                for k in self.vectors:
+                    self.fetch(operand.name, row, k)
+
+    def load(self) -> None:
+        """Starts all copies of the rows, and then waits for those that go through shared memory."""
+        block = self.block
+        through_shared = block.staged and not block.copies_ahead
+        if through_shared:
+            block.start_copies(self.rows, self.columns, 0)
+        self.request(block.streams)
+        self.request(block.column_tables)
+        for step, row, k in product(block.angles, self.rows, self.vectors):
+            self.fetch_angles(step, row, k)
+        if block.tiling.early_parameters:
+            self.request(block.parameters)
+        if through_shared:
+            block.wait_for_copies()
+
+    def free_registers(self) -> None:
+        """What waits in shared memory is read again when it is next needed, and rounded values stay packed."""
+        if self.block.tiling.stages:
+            self.pending = {key: value for key, value in self.pending.items() if key[0] not in self.block.staged}
+            self.values, self.packed = {}, {}
+        self.values = {key: value for key, value in self.values.items() if not key[0].inputs}
+
+    def value(self, node: Node, row: Row, k: int = 0) -> Value:
+        if not node.is_wide:
+            if (node, row.index) not in self.scalars:
+                self.scalars[node, row.index] = self.compute(node, row, k)
+            return self.scalars[node, row.index]
+        if (node, row.index, k) not in self.values:
+            self.values[node, row.index, k] = self.compute(node, row, k)
+        return self.values[node, row.index, k]
+
+    def compute(self, node: Node, row: Row, k: int) -> Value:
+        if node.step == "per_column":
+            return Float32(1 / self.block.spec.width)
+        if node.step == "number":
+            return self.block.arguments[node.name]
+        if node.step == "row":
+            return self.block.scalar_copies[node.name].load(row, self.stage)
+        if node.step == "index":
+            reader = self.table_reader(row)
+            return self.block.scalar_copies[node.name].load_index(row) if reader is row else self.value(node, reader)
+        if node.step == "angles":
+            return unpack(self.fetch_angles(node, row, k)(), table_dtype(node))
+        if node.step in ("rotate", "if_rotated"):
+            return vector_of(self.moved(node, "float32", row, k), Int32).bitcast(Float32)
+        if node.is_wide and (not node.inputs or node.dtype in HALVES):
+            return unpack(self.words(node, str(node.dtype), row, k), str(node.dtype))
+        if node.inputs and STEPS[node.step].positional and (form := STEPS[node.step].dsl):
+            others = (self.value(each, row, k) for each in node.inputs[1:])
+            return form(arithmetic, self.vector(node.inputs[0], row, k), *others, self.columns.start(k))
+        return arithmetic.evaluate(node, lambda each: self.value(each, row, k))
+
+    def moved(self, node: Node, dtype: str, row: Row, k: int) -> Words:
+        """A rotation's step, on inputs that are rounded to `dtype`."""
+        pairing = Pairing.of(node)
+        if node.step == "if_rotated":
+            return if_rotated(pairing, self.columns, k, *(self.words(each, dtype, row, k) for each in node.inputs[:2]))
+        key = node if dtype == "float32" else rounded(node, dtype)
+        if (key, row.index, k) not in self.packed:
+            vectors = self.block.rotator.rotated(
+                pairing, self.columns, dtype, partial(self.words, node.inputs[0], dtype, row), k
+            )
+            self.packed |= {(key, row.index, vector): words for vector, words in vectors.items()}
+        return self.packed[key, row.index, k]
+
+    def vector(self, node: Node, row: Row, k: int, masked: bool = False) -> Vector:
+        value = self.value(node, row, k)
+        if not isinstance(value, cute.TensorSSA):
+            value = vector_of([value] * self.block.tiling.vector_size)
+        return self.columns.masked(k, value) if masked and not is_zero_outside(node) else value
+
+    def words(self, node: Node, dtype: str, row: Row, k: int) -> Words:
+        """Its value rounded to `dtype`, as it would lie in memory."""
+        if node.dtype != dtype or not node.is_wide or (node.inputs and dtype not in HALVES):
+            return pack(self.vector(node, row, k), dtype, self.block.target)
+        if (node, row.index, k) not in self.packed:
+            words = (
+                self.rounded_words(node.inputs[0], dtype, row, k) if node.inputs else self.fetch(node.name, row, k)()
+            )
+            self.packed[node, row.index, k] = words
+        return self.packed[node, row.index, k]
+
+    def rounded_words(self, node: Node, dtype: str, row: Row, k: int) -> Words:
+        """An add or a multiply of halves takes one instruction for two of them, and gives the same bits."""
+        if node.step == "angles" and table_dtype(node) == dtype:
+            return self.fetch_angles(node, row, k)()
+        if node.step in ("rotate", "if_rotated") and Pairing.of(node).keeps_whole(self.block.tiling.vector_size):
+            return self.moved(node, dtype, row, k)
+        terms = arithmetic.fma_form(node)
+        if not terms or not all(is_exact_in(dtype, term) for term in terms):
+            return self.words(node, dtype, row, k)
+        numbers = [float(term.name) if isinstance(term, Node) and term.step == "literal" else term for term in terms]
+        inputs = [
+            self.words(term, dtype, row, k)
+            if isinstance(term, Node)
+            else [packed_constant(term, dtype)] * (self.block.tiling.vector_size // 2)
+            for term in numbers
+        ]
+        return [packed_fma(a, b, c, dtype) for a, b, c in zip(*inputs, strict=True)]
+
+    def compute_row_scalars(self) -> None:
+        """Computes each per-row value whose reductions have run, so that none is first made inside a loop."""
+        for row in self.rows:
+            for node in self.block.spec.formula.nodes:
+                if (
+                    not node.is_wide
+                    and not node.reduces
+                    and all((each, row.index) in self.scalars for each in node.inputs)
+                ):
+                    self.value(node, row)
+
+    def shares(self, reductions: list[Node]) -> list[State]:
+        """For each row, what this thread's columns contribute to these reductions."""
+        states = []
+        for row in self.rows:
+            if STEPS[reductions[0].step].merge == "moments":
+                vectors = [self.vector(reductions[0].inputs[0], row, k) for k in self.vectors]
+                states.append(arithmetic.thread_moments(vectors, self.columns))
+                continue
+            states.append([])
+            for node in reductions:
+                form = STEPS[node.step].dsl
+                assert form is not None
+                states[-1].append(form(arithmetic, [self.vector(node.inputs[0], row, k, True) for k in self.vectors]))
+        return states
+
+    @cute.jit
+    def streamed_shares(self, reductions: list[Node], size: int) -> list[State]:
+        """The same for rows that do not fit on the chip."""
+        merge = MERGES[STEPS[reductions[0].step].merge]
+        totals = [registers(size) for _ in self.rows]
+        for column_tile in cutlass.range(self.block.tiling.column_tiles, unroll=1):
+            accumulate(totals, self.in_column_tile(column_tile).shares(reductions), merge)
+        return [elements(total.load()) for total in totals]
+
+    def reduce(self, reductions: list[Node]) -> None:
+        """Runs reductions that share an exchange between the row's threads."""
+        kind = STEPS[reductions[0].step].merge
+        if self.block.tiling.column_tiles == 1:
+            shares = self.shares(reductions)
+        else:
+            shares = self.streamed_shares(reductions, 3 if kind == "moments" else len(reductions))
+        for row, totals in zip(self.rows, self.block.reducer.reduce(shares, MERGES[kind]), strict=True):
+            for index, node in enumerate(reductions):
+                self.scalars[node, row.index] = totals[MOMENTS[node.step] if kind == "moments" else index]
+        self.compute_row_scalars()
+
+    def store(self, output: Output, row: Row, k: int) -> None:
+        self.block.copies[output.name].store(row, self.columns, k, self.words(output.node, output.dtype, row, k))
+
+    def store_vectors(self, outputs: list[Output]) -> None:
+        for k in self.vectors:
+            for row in self.rows:
+                for output in outputs:
+                    self.store(output, row, k)
+
+    def store_scalars(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            for row in self.rows if output.extent == "row" else [Row([], self.block.thread.cluster == 0)]:
+                self.block.scalar_copies[output.name].store(row, self.value(output.node, row))
+
+
+def table_dtype(angles: Node) -> str:
+    table, *_ = angles.inputs[0].inputs or angles.inputs
+    return str(table.dtype)
+
+
+def accumulate(totals: list[cute.Tensor], shares: list[State], merge: Merge) -> None:
+    for total, share in zip(totals, shares, strict=True):
+        total.store(vector_of(merge(elements(total.load()), share)))

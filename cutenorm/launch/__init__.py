@@ -1,0 +1,1 @@
+"""Loads a cubin and launches it, through cuda-python."""

@@ -1,0 +1,175 @@
+"""The launches of a formula over groups of channels: one if a cluster can hold a slab, or else one for each pass."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import cast
+
+from ..formula.analysis import exchanges
+from ..formula.definition import Formula
+from ..formula.steps import STEPS
+from ..formula.text import to_text
+from ..specs.groups import SHORTENED_RUN, GroupSpec, ShortenSpec, SlabTiling, state_pitch
+from ..specs.rows import VECTOR_BYTES, Access, Operand, Role
+from ..specs.tiling import Variant, ceil_div
+from ..tuning import groups as group_tuning
+from ..tuning.groups import Sample
+from ..tuning.occupancy import limiting_shared_memory
+from .axes import MergedAxes, Strided, View
+from .device import Device
+from .launches import MOST_SHORT_ROWS, Launch, Schedule, Sum
+
+ROLES = {"element": Role.STREAM, "column": Role.PARAMETER, "row": Role.SIDE}
+
+
+def operands_of(formula: Formula) -> list[Operand]:
+    read = [Operand(each.name, str(each.dtype), ROLES[each.step], Access.STRIDED) for each in formula.operands]
+    roles = [ROLES[each.extent] if each.spans is None else Role.SUM for each in formula.outputs]
+    return read + [
+        Operand(each.name, each.dtype, role, Access.STRIDED, written=True)
+        for each, role in zip(formula.outputs, roles, strict=True)
+    ]
+
+
+def byte_strides(tensor: Strided) -> list[int]:
+    """Along the samples, the channels (or groups) and any spatial axes. One axis alone is the channels'."""
+    strides = [
+        0 if size == 1 else stride * tensor.itemsize for size, stride in zip(tensor.shape, tensor.strides, strict=True)
+    ]
+    return [0] * (2 - len(strides)) + strides
+
+
+def stream_access(view: View, sample_stride: int, axes: MergedAxes, sample: Sample, tiling: SlabTiling) -> Access:
+    itemsize, size, (*outer, innermost) = view.operand.itemsize, tiling.vector_size, view.strides
+    if tiling.vectors_along == "channels":
+        whole = tiling.channels % size == 0 and (tiling.channels >= sample.group_size or sample.group_size % size == 0)
+        dense, others = whole and view.step == itemsize, innermost
+    else:
+        dense, others = innermost == itemsize and axes.sizes[-1] % size == 0, view.step
+    aligned = dense and view.is_aligned(min(size * itemsize, VECTOR_BYTES), sample_stride, others, *outer)
+    return Access.VECTOR if aligned else Access.STRIDED
+
+
+def group_schedule(
+    formula: Formula, tensors: Sequence[Strided], shape: Sequence[int], values: Mapping[str, float], device: Device
+) -> Schedule:
+    operands, strides, (samples, channels) = (
+        operands_of(formula),
+        [*map(byte_strides, tensors)],
+        (shape[0], int(shape[1])),
+    )
+    streams = [index for index, each in enumerate(operands) if each.role is Role.STREAM]
+    views = [View(operands[at], tuple(strides[at][2:]), strides[at][1], tensors[at].misalignment) for at in streams]
+    axes, read = MergedAxes.of(shape[2:], views), [view.operand for view in views if not view.operand.written]
+    first = axes.views[0]
+    channels_last = bool(axes.rows == 1 or (channels > 1 and first.step < first.strides[-1]))
+    sample = Sample(
+        channels,
+        formula.groups or 1,
+        axes.rows,
+        read[0].dtype,
+        channels_last,
+        element_bytes=sum(each.itemsize for each in read),
+        streams=len(read),
+        parameters=sum(each.role is Role.PARAMETER for each in operands),
+        is_gradient=formula.is_gradient,
+        rounds=any(each.step == "round" and each.is_wide for each in formula.nodes),
+        steps=sum(each.is_wide for each in formula.nodes if each.inputs),
+    )
+
+    def spec_for(tiling: SlabTiling, passes: Sequence[int]) -> GroupSpec:
+        placed, tiling = list(operands), group_tuning.for_batch(tiling, sample, samples)
+        for at, view in zip(streams, axes.views, strict=True):
+            access = stream_access(view, strides[at][0], axes, sample, tiling)
+            placed[at] = replace(operands[at], access=access, axes=len(axes.sizes))
+        is_long = bool(sample.pixels > MOST_SHORT_ROWS)
+        pixel = channels if tiling.vectors_along == "channels" else 1
+        vectors = [view for at, view in zip(streams, axes.views, strict=True) if placed[at].access is Access.VECTOR]
+        dense = all(view.strides == (pixel * view.operand.itemsize,) for view in vectors)
+        return GroupSpec(
+            channels, to_text(formula), tuple(placed), tiling, tuple(passes), dense, len(axes.sizes), is_long
+        )
+
+    values = {**values, **axes.values(), "pixels": sample.pixels, "per_column": 1 / (sample.group_size * sample.pixels)}
+    for operand, own in zip(operands, strides, strict=True):
+        values |= {f"{operand.name}_sample": own[0], f"{operand.name}_step": own[1]}
+    passes, tiling = range(len(exchanges(formula)) + 1), group_tuning.on_chip_tiling(sample, device.target)
+    schedule = tiling and len(passes) > 1 and on_chip(spec_for(tiling, passes), sample, samples, values, device)
+    if not schedule:
+        for tiling in group_tuning.spread_tilings(sample, device.target):
+            specs = [spec_for(tiling, [number]) for number in passes]
+            if all(each.spread_bytes <= device.target.shared_memory for each in specs):
+                break
+        schedule = spread(specs, sample, samples, values, device)
+    return with_sums(schedule, formula, tensors, samples, channels)
+
+
+def on_chip(
+    spec: GroupSpec, sample: Sample, samples: int, values: Mapping[str, float], device: Device
+) -> Schedule | None:
+    """Each block of a cluster takes one run of the pixels."""
+    tiling = spec.tiling
+    steps = ceil_div(sample.pixels, tiling.cluster * tiling.step_pixels)
+    needed = spec.shared_bytes + steps * spec.stash_bytes
+    if needed > device.target.shared_memory:
+        return None
+    span, turn = steps * tiling.step_pixels, tiling.batch * tiling.step_pixels
+    own = {"splits": tiling.cluster, "turns": ceil_div(steps, tiling.batch), "read_length": 0, "written_length": 0}
+    own |= {"split_pixels": span, "span": span, "turn_pixels": turn}
+    variant = device.pick([Variant(spec, device.target)])
+    grid = (samples * spec.slabs * tiling.cluster, 1)
+    return Schedule([Launch(variant, grid, range(len(spec.operands)), {**values, **own}, needed)])
+
+
+def spread(
+    specs: Sequence[GroupSpec], sample: Sample, samples: int, values: Mapping[str, float], device: Device
+) -> Schedule:
+    """A slab's blocks take turns at its pixels, so that all of them move through memory together."""
+    spec, tiling = specs[0], specs[0].tiling
+    run, splits = tiling.batch * tiling.step_pixels, group_tuning.splits_of(sample, tiling, spec.slabs)
+    length, lists = splits * spec.parts, samples * spec.groups
+    runs = ceil_div(length, SHORTENED_RUN) if length * spec.slab_groups > group_tuning.MOST_STATES else 0
+    own = {"splits": splits, "turns": ceil_div(sample.pixels, splits * run), "span": sample.pixels}
+    own |= {"split_pixels": run, "turn_pixels": splits * run, "written_length": length, "read_length": runs or length}
+    launches, workspaces, earlier = [], list[int](), list[int]()
+    # A pass that starts early would crowd onto the idle SMs: 128 blocks took 251 us so, and 171 with one on each.
+    is_sparse = sample.is_gradient and samples * spec.slabs * splits < device.multiprocessors
+    least = limiting_shared_memory(1, device.target) if is_sparse and device.target.throttled else 0
+
+    def workspace(size: int) -> int:
+        workspaces.append(size)
+        return len(spec.operands) + len(workspaces) - 1
+
+    for each in specs:
+        reductions, grid = each.reductions_of(each.passes[0]), (samples * spec.slabs * splits, 1)
+        written = [workspace(lists * length * state_pitch(reductions))] if reductions else []
+        shared_memory = max(least, each.spread_bytes)
+        tensors = [*range(len(spec.operands)), *earlier, *written]
+        launches.append(
+            Launch(device.pick([Variant(each, device.target)]), grid, tensors, {**values, **own}, shared_memory)
+        )
+        if written and runs:
+            shorten = ShortenSpec(STEPS[reductions[0].step].merge == "moments", state_pitch(reductions))
+            written.append(workspace(lists * runs * shorten.pitch))
+            variant = device.pick([Variant(shorten, device.target)])
+            launches.append(Launch(variant, (lists * runs, 1), written, {"length": length, "runs": runs}))
+        earlier += written[-1:]
+    return Schedule(launches, workspaces)
+
+
+def with_sums(
+    schedule: Schedule, formula: Formula, tensors: Sequence[Strided], samples: int, channels: int
+) -> Schedule:
+    """In place of a sum over pixels, the launches get a workspace with a partial row for each sample and split."""
+    workspaces, sums, pitch = list(schedule.workspaces), [], ceil_div(channels, 4) * 4
+    partial_rows = samples * cast(int, schedule.launches[0].values["splits"])
+    for at, output in enumerate(formula.outputs, len(formula.operands)):
+        if output.spans is not None:
+            rows = math.prod(tensors[at].shape) // channels
+            sums.append(
+                Sum(len(tensors) + len(workspaces), at, output.dtype, rows, partial_rows // rows, channels, pitch)
+            )
+            workspaces.append(partial_rows * pitch)
+    moved = {each.output: each.workspace for each in sums}
+    launches = [replace(each, tensors=[moved.get(at, at) for at in each.tensors]) for each in schedule.launches]
+    return Schedule(launches, workspaces, sums=sums)

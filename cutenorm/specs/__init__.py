@@ -1,0 +1,1 @@
+"""Frozen descriptions of kernels: what each computes, its shape, and its architecture. They are the cache keys."""

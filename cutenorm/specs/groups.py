@@ -1,0 +1,201 @@
+"""The description and the shape of a GroupNorm kernel. docs/group-norm.md draws a slab."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from ..formula.analysis import exchanges
+from ..formula.definition import Formula, Output
+from ..formula.graph import Node, ancestors
+from ..formula.steps import STEPS
+from ..formula.text import from_text
+from .rows import Operand, Parameter, Role
+
+SHORTENED_RUN = 128  # states that the kernel between two passes merges into one
+
+
+@dataclass(frozen=True)
+class SlabTiling:
+    """A slab is some channels of one sample: whole groups, or a part of one. Its blocks share out its pixels.
+
+    A thread keeps to one vector of channels, or to one channel if its vectors run along the pixels.
+    """
+
+    vector_size: int
+    vectors_along: Literal["channels", "pixels"]
+    threads_along: Literal["channels", "pixels"]  # in what neighbouring threads differ
+    channels: int  # of a slab
+    pixel_lanes: int  # threads that share a channel
+    batch: int  # vectors that a thread takes in one turn
+    ahead: int  # turns that are on their way to shared memory while one is worked on
+    cluster: int
+    blocks_per_sm: int  # caps the registers
+    prefetched_turns: int = 0  # go to the L2 cache while the previous kernel still runs
+
+    @property
+    def channels_per_thread(self) -> int:
+        return self.vector_size if self.vectors_along == "channels" else 1
+
+    @property
+    def channel_slots(self) -> int:
+        return -(-self.channels // self.channels_per_thread)
+
+    @property
+    def step_pixels(self) -> int:
+        """That a block covers with one vector in each thread."""
+        return self.pixel_lanes * self.vector_size // self.channels_per_thread
+
+    @property
+    def threads(self) -> int:
+        return -(-self.channel_slots * self.pixel_lanes // 32) * 32
+
+
+def state_size(reductions: list[Node]) -> int:
+    return 3 if STEPS[reductions[0].step].merge == "moments" else len(reductions)
+
+
+def state_pitch(reductions: list[Node]) -> int:
+    """Floats that a state takes in a workspace: whole vectors."""
+    return -(-state_size(reductions) // 4) * 4
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    """A formula takes one pass over its input for each exchange, and one for its outputs. A kernel runs one or all."""
+
+    channels: int
+    text: str
+    operands: tuple[Operand, ...]
+    tiling: SlabTiling
+    passes: tuple[int, ...]
+    dense: bool  # in every input and output that has vectors, a pixel follows the one before it with no gap
+    axes: int = 1  # spatial axes that are left once neighbours are merged
+    long_indices: bool = False
+    kernel: Literal["groups"] = "groups"
+
+    @property
+    def formula(self) -> Formula:
+        return from_text(self.text)
+
+    @property
+    def exchanges(self) -> list[list[Node]]:
+        return exchanges(self.formula)
+
+    @property
+    def groups(self) -> int:
+        return self.formula.groups or 1
+
+    @property
+    def group_size(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def slab_groups(self) -> int:
+        return max(1, self.tiling.channels // self.group_size)
+
+    @property
+    def parts(self) -> int:
+        """Slabs in a group."""
+        return -(-self.group_size // self.tiling.channels)
+
+    @property
+    def slabs(self) -> int:
+        return self.groups // self.slab_groups * self.parts
+
+    @property
+    def unit(self) -> int:
+        """A thread's channels come in runs of this many that are sure to be in one group."""
+        return math.gcd(self.group_size, self.tiling.channels_per_thread)
+
+    @property
+    def is_on_chip(self) -> bool:
+        return len(self.passes) > 1
+
+    @property
+    def state_lists(self) -> range:
+        """The exchanges whose states it reads from, or writes to, a workspace."""
+        return range(0 if self.is_on_chip else min(self.passes[0] + 1, len(self.exchanges)))
+
+    def having(self, role: Role, written: bool = False) -> list[Operand]:
+        return [operand for operand in self.operands if operand.role is role and operand.written == written]
+
+    def outputs_of(self, number: int) -> list[Output]:
+        """A sum over pixels is made in the first pass that can, and the other outputs in the last."""
+
+        def home(output: Output) -> int:
+            needed = ancestors([output.node])
+            waits = [index + 1 for index, group in enumerate(self.exchanges) if any(each in needed for each in group)]
+            return len(self.exchanges) if output.spans is None else max(waits, default=0)
+
+        return [output for output in self.formula.outputs if home(output) == number]
+
+    def reductions_of(self, number: int) -> list[Node]:
+        return self.exchanges[number] if number < len(self.exchanges) else []
+
+    def roots_of(self, number: int) -> list[Node]:
+        """What a pass evaluates."""
+        return [
+            *(each.inputs[0] for each in self.reductions_of(number)),
+            *(each.node for each in self.outputs_of(number)),
+        ]
+
+    @cached_property
+    def stash_bytes(self) -> int:
+        """The shared memory for one vector of each input in each thread."""
+        itemsizes = sum(each.itemsize for each in self.having(Role.STREAM))
+        return itemsizes * self.tiling.vector_size * self.tiling.threads
+
+    @cached_property
+    def table_floats(self) -> int:
+        """For what the threads hand in: their states, and then their sums for one output at a time."""
+        tiling = self.tiling
+        states = max([state_size(each) for each in map(self.reductions_of, self.passes) if each], default=0)
+        sums = any(output.spans is not None for number in self.passes for output in self.outputs_of(number))
+        per_thread = max(states * tiling.channels_per_thread // self.unit, sums * tiling.channels_per_thread)
+        return max(1, per_thread * tiling.channel_slots * tiling.pixel_lanes)
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        """Before the stash. Each buffer takes whole lines of 128 bytes."""
+        buffers = [4 * self.table_floats, 8 * len(self.exchanges)]
+        for reductions in self.exchanges:
+            totals = 4 * state_size(reductions) * self.slab_groups
+            buffers += [totals, totals * self.tiling.cluster]
+        return sum(-(-size // 128) * 128 for size in buffers)
+
+    @property
+    def spread_bytes(self) -> int:
+        """All the shared memory of a kernel that runs one pass, whose stash is a ring."""
+        return self.shared_bytes + (self.tiling.ahead + 1) * self.tiling.batch * self.stash_bytes
+
+    def parameters(self) -> list[Parameter]:
+        integers = [operand.name for operand in self.operands] + [f"states{index}" for index in self.state_lists]
+        integers += [
+            "pixels",
+            "splits",
+            "turns",
+            "split_pixels",
+            "turn_pixels",
+            "span",
+            "read_length",
+            "written_length",
+        ]
+        integers += [f"{name}{axis}" for axis in range(1, self.axes) for name in ("size", "magic", "shift")]
+        for operand in self.operands:
+            integers += [f"{operand.name}_sample", f"{operand.name}_step"] * (operand.role is not Role.SUM)
+            integers += [f"{operand.name}_stride{axis}" for axis in range(operand.axes)]
+        floats = ["per_column", *(each.name for each in self.formula.numbers)]
+        return [*((name, "q") for name in integers), *((name, "f") for name in floats)]
+
+
+@dataclass(frozen=True)
+class ShortenSpec:
+    """The kernel that merges runs of each group's states."""
+
+    moments: bool
+    pitch: int
+    kernel: Literal["shorten"] = "shorten"
+
+    def parameters(self) -> list[Parameter]:
+        return [(name, "q") for name in ("states", "merged", "length", "runs")]

@@ -1,0 +1,159 @@
+"""How a sample is cut up for GroupNorm. The cut ignores the batch size, so a sample's bits cannot depend on it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..formula.dtypes import ITEMSIZE
+from ..specs.groups import SlabTiling
+from ..specs.rows import VECTOR_BYTES
+from ..specs.target import Target
+from ..specs.tiling import WARP
+from .row_split import LARGEST_CLUSTER
+
+KIB, MIB = 2**10, 2**20
+MOST_THREADS, SMS = 512, 132
+MOST_BLOCKS, LEAST_BLOCK_BYTES = 8 * SMS, 60 * KIB  # of a spread sample. The first bounds the workspace.
+MOST_STATES = 4608  # that a block merges by itself
+SMALL_SAMPLE = 24 * MIB  # it stays in the L2 cache between the passes, and each block's start and end count
+MOST_PREFETCHED = 48 * MIB  # of a whole call. Past that, blocks come in waves, and prefetching only adds instructions.
+STEPS_WITH_SILU = 20  # of a backward. A longer one spills with the 96 registers that 640 threads leave.
+SHORTEST_RUN = 64  # bytes of a pixel that a channels-last slab holds
+
+
+@dataclass(frozen=True)
+class Sample:
+    channels: int
+    groups: int
+    pixels: int
+    dtype: str
+    channels_last: bool
+    element_bytes: int  # that a pass reads
+    streams: int
+    parameters: int  # along the channels
+    is_gradient: bool
+    rounds: bool  # between its steps, which keeps their factors from being merged
+    steps: int  # for each element
+    most_threads: int = MOST_THREADS  # in a block. Fewer make narrower slabs, which need less shared memory.
+
+    @property
+    def group_size(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def vector_size(self) -> int:
+        return VECTOR_BYTES // ITEMSIZE[self.dtype]
+
+    @property
+    def vectors_along(self) -> Literal["channels", "pixels"]:
+        """Where no vector divides the pixels, a thread gathers one of channels, and its neighbours the next pixels."""
+        return "channels" if self.channels_last or self.pixels % self.vector_size else "pixels"
+
+    @property
+    def most_channels(self) -> int:
+        if self.vectors_along == "pixels":
+            return self.most_threads // 4
+        return self.vector_size * (self.most_threads if self.channels_last else self.most_threads // WARP)
+
+    @property
+    def is_small(self) -> bool:
+        return bool(self.bytes_of(self.channels) <= self.streams * SMALL_SAMPLE)
+
+    def slab_sizes(self) -> list[int]:
+        """The channels of whole groups that one block can hold; those that make whole vectors, if any do."""
+        sizes = range(self.group_size, min(self.channels, self.most_channels) + 1, self.group_size)
+        dividing = [size for size in sizes if self.channels % size == 0]
+        if self.vectors_along == "pixels":
+            return dividing
+        return [size for size in dividing if size % self.vector_size == 0] or dividing[-1:]
+
+    def bytes_of(self, channels: int) -> int:
+        return channels * self.element_bytes * self.pixels
+
+
+def tiling_of(sample: Sample, channels: int, cluster: int, threads: int) -> SlabTiling:
+    """With about that many threads, and two vectors in each turn if they are small."""
+    threads_along: Literal["channels", "pixels"] = "channels" if sample.channels_last else "pixels"
+    batch = 2 if sample.element_bytes <= 4 else 1
+    tiling = SlabTiling(sample.vector_size, sample.vectors_along, threads_along, channels, 1, batch, 3, cluster, 0)
+    slots, lanes = tiling.channel_slots, 1
+    while (
+        2 * lanes * slots <= min(1.5 * threads, sample.most_threads) or lanes < 4 * (threads_along == "pixels")
+    ) and (sample.pixels > cluster * lanes * tiling.step_pixels):
+        lanes *= 2
+    tiling = replace(tiling, pixel_lanes=lanes)
+    if sample.streams > 1:
+        is_long = sample.parameters > 2 or sample.steps > STEPS_WITH_SILU
+        resident = 512 if is_long and sample.rounds and sample.vectors_along == "channels" else 640
+        return replace(tiling, blocks_per_sm=max(1, min(4, resident // tiling.threads)))
+    # A vector of channels needs registers for each one's parameters, and spills with the 64 that 1024 threads leave.
+    resident = 1024 if sample.vectors_along == "pixels" else 768 if sample.parameters <= 2 else 512
+    return replace(tiling, blocks_per_sm=max(1, resident // tiling.threads))
+
+
+def cluster_for(sample: Sample, channels: int, target: Target) -> int:
+    """Pairs of blocks are best while they have room: 2 x 1280 x 32 x 32 took 1.24 so, and 1.69 in fours."""
+    cluster, slab = 1, sample.bytes_of(channels)
+    while cluster < (LARGEST_CLUSTER if target.clusters else 1):
+        too_few = sample.channels // channels * cluster < 64 and slab >= cluster * 32 * KIB
+        if not (too_few or slab > cluster * (84 if cluster <= 2 else 40) * KIB):
+            break
+        cluster *= 2
+    return cluster
+
+
+def on_chip_tiling(sample: Sample, target: Target) -> SlabTiling | None:
+    """One in which a cluster holds a slab in its shared memory, and so reads it once."""
+    if not (sizes := sample.slab_sizes()):
+        return None
+    long_enough = SHORTEST_RUN // ITEMSIZE[sample.dtype] if sample.channels_last else 0
+    fitting = (size for size in sizes if size >= long_enough and sample.bytes_of(size) >= 8 * KIB)
+    channels = next(fitting, sizes[-1])
+    cluster = cluster_for(sample, channels, target)
+    # A block loads, waits and then stores, so an SM needs several. With 40 KB of x in each, channels-last
+    # 2 x 640 x 64 x 64 took 2.3 on the chip, and 1.68 in two passes.
+    most = 84 if cluster <= 2 else min(64, 32 * sample.streams) if sample.channels_last else 64
+    if sample.bytes_of(channels) > cluster * min(most * KIB, target.shared_memory // 2):
+        return None
+    if sample.streams == 1:
+        return replace(tiling_of(sample, channels, cluster, 256), ahead=8, prefetched_turns=8 if cluster <= 2 else 3)
+    if sample.channels_last and cluster > 2:
+        return replace(tiling_of(sample, channels, cluster, 128), ahead=4, prefetched_turns=2)
+    return replace(tiling_of(sample, channels, cluster, 256), batch=1, ahead=6, prefetched_turns=3)
+
+
+def spread_tilings(sample: Sample, target: Target) -> Iterator[SlabTiling]:
+    """Yields the tilings for a launch for each pass: the fastest, and then ones that need ever less shared memory."""
+    for threads in (MOST_THREADS, 256, 128, 64, WARP):
+        yield (tiling := spread_tiling(replace(sample, most_threads=threads), target))
+        yield replace(tiling, batch=1, ahead=2)
+    yield replace(tiling, batch=1, ahead=0)
+
+
+def spread_tiling(sample: Sample, target: Target) -> SlabTiling:
+    """A block merges all its groups' states, so a small sample gets narrow slabs."""
+    sizes, is_small = sample.slab_sizes() or [sample.most_channels], sample.is_small and sample.channels_last
+    narrow = next((size for size in sizes if size >= 128), sizes[-1]) if is_small else sizes[-1]
+    threads = MOST_THREADS if is_small and sample.streams == 1 else 256
+    tiling = tiling_of(sample, narrow if sample.channels_last else sizes[0], 1, threads)
+    ring = (tiling.ahead + 1) * tiling.batch * tiling.threads * tiling.vector_size * sample.element_bytes
+    batch = tiling.batch if ring <= target.shared_memory * 2 // 5 else 1
+    return replace(tiling, batch=batch, prefetched_turns=3 if sample.streams == 1 else 2)
+
+
+def splits_of(sample: Sample, tiling: SlabTiling, slabs: int) -> int:
+    """The blocks that share a slab. A sample's come to a multiple of the SMs, which then end together."""
+    # A backward is as fast with one block on each SM, and gets more only to keep a thread's sums short.
+    blocks, least = SMS, 8 * MIB if sample.is_small or sample.is_gradient else LEAST_BLOCK_BYTES
+    while blocks < MOST_BLOCKS and sample.bytes_of(sample.channels) >= 2 * blocks * least:
+        blocks *= 2
+    splits = max(1, blocks // slabs)
+    while splits > 1 and sample.pixels < splits * tiling.step_pixels:
+        splits //= 2
+    return splits
+
+
+def for_batch(tiling: SlabTiling, sample: Sample, samples: int) -> SlabTiling:
+    """All that depends on the batch size. It changes no bit."""
+    fits = samples * sample.bytes_of(sample.channels) <= MOST_PREFETCHED
+    return tiling if fits else replace(tiling, prefetched_turns=0)
