@@ -13,6 +13,7 @@ from ..torch_private import dual_level
 from ..tracing.assembly import Program
 from ..tracing.errors import FusionError
 from ..tracing.recogniser import count_norms
+from ..tracing.trace import IMAGE_RANKS
 from .dry_run import dry_run
 from .examples import aliases, is_ever_written, tensors_of, value_of
 from .graph_nodes import facts, name_of, obstacle_in, readers_of, source_of
@@ -73,9 +74,9 @@ class Fuser:
     def checked_program(self, replay: Replay) -> Program:
         device, layouts = value_of(replay.tensors[0]).device, replay.layouts()
         # On the CPU torch's GroupNorm keeps channels-last, even in the versions whose graphs say that it does not.
-        may_transpose = replay.region.in_groups and device.type != "cpu"
-        for keeps_channels_last in (True, False) if may_transpose else (True,):
-            program = replay.program(keeps_channels_last)
+        as_in_torch = IMAGE_RANKS if device.type == "cpu" else ()
+        for channels_last_ranks in [(3, *IMAGE_RANKS), as_in_torch] if replay.region.in_groups else [()]:
+            program = replay.program(channels_last_ranks)
             if not count_norms([each.node for each in from_text(program.formula).outputs if each.extent == "element"]):
                 raise FusionError("the rest of the norm lies outside of what one kernel could take")
             if replay.looks_the_same(dry_run(replay.at_present_sizes(program), layouts, target_of(device))):

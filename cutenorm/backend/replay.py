@@ -21,10 +21,12 @@ from ..tracing.trace import Trace, autocast_to
 from ..tracing.views import ANY_SIZE, Source, ViewStep
 from .dry_run import Layout
 from .examples import elements_of, hint, is_tensor, tensors_of, value_of
-from .graph_nodes import OURS, facts, is_view, name_of
+from .graph_nodes import OURS, facts, is_barrier, is_view, name_of
 from .regions import Region
 
 KEPT_METADATA = ("custom", "nn_module_stack", "stack_trace")
+MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+ANY_LAYOUT_VIEWS = {"permute", "transpose", "reshape", "flatten"}  # Unlike `view`, these work whatever the strides are.
 
 
 class RefusedStep(FusionError):
@@ -44,9 +46,20 @@ def layout_of(example: Tensor, trains: bool = False) -> Layout:
 
 
 def hides_its_layout(node: Node) -> bool:
-    """Tests whether only convolutions read it, whose results are channels-last already."""
-    results = [layout_of(value_of(user)) for user in node.users if facts(user).ops == ("convolution",)]
-    return len(results) == len(node.users) and all(each.strides[1] == 1 < each.shape[1] for each in results)
+    """Tests whether all its readers would give the same results, strides included, if it were channels-last."""
+
+    def is_indifferent(user: Node) -> bool:
+        known = facts(user)
+        if not known.ops or not is_tensor(user) or is_barrier(user):
+            return False
+        result = layout_of(value_of(user))
+        if known.ops == ("convolution",):
+            return result.strides[1] == 1 < result.shape[1]
+        if MATRIX_PRODUCTS.intersection(known.ops):
+            return not known.written and list(result.strides) == sorted(result.strides, reverse=True)
+        return ANY_LAYOUT_VIEWS.issuperset(known.ops) and hides_its_layout(user)
+
+    return all(map(is_indifferent, node.users))
 
 
 class Replay:
@@ -141,9 +154,9 @@ class Replay:
                 raise OtherDtype
         return [values[node] for node in self.region.outputs]
 
-    def program(self, keeps_channels_last: bool) -> Program:
+    def program(self, channels_last_ranks: tuple[int, ...]) -> Program:
         for autocast in (None, torch.bfloat16):
-            trace = Trace("leading" if self.factors else "none", keeps_channels_last)
+            trace = Trace("leading" if self.factors else "none", channels_last_ranks)
             blanks = [trace.blank(f"input {index}", meta) for index, meta in enumerate(self.metas)]
             try:
                 with autocast_to(autocast), trace.recording():

@@ -12,6 +12,7 @@ from ..tables import table
 
 log = logging.getLogger("cutenorm")
 NO_MODULE = "(the model)"
+NOT_NAMES = ("_modules", "_orig_mod", "__dict__")  # Dynamo passes through these on the way to a submodule.
 
 
 class Stop(NamedTuple):
@@ -59,4 +60,4 @@ def module_name(node: Node) -> str:
     """Turns Dynamo's source of the node's module, such as `L['self'].layers[0].norm`, into `layers.0.norm`."""
     source, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
     path = re.sub(r"^(?:getattr\()*[LG]\[[^]]*\]", "", source)
-    return ".".join(word for word in re.findall(r"\w+", path) if word not in ("_modules", "_orig_mod")) or NO_MODULE
+    return ".".join(word for word in re.findall(r"\w+", path) if word not in NOT_NAMES) or NO_MODULE

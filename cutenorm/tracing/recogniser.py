@@ -70,10 +70,10 @@ def is_view(op: Any) -> bool:
 class Recogniser(DispatchMode):
     """Run it under inference_mode, where composite ops arrive whole, with autocast's casts before them."""
 
-    def __init__(self, has_dynamic_axes: bool, keeps_channels_last: bool) -> None:
-        """With `keeps_channels_last`, a GroupNorm of a channels-last input has that layout, which torch's may not."""
+    def __init__(self, has_dynamic_axes: bool, channels_last_ranks: tuple[int, ...]) -> None:
+        """A GroupNorm of a channels-last input of one of these ranks keeps that layout, which torch's may not."""
         super().__init__()
-        self.has_dynamic_axes, self.keeps_channels_last = has_dynamic_axes, keeps_channels_last
+        self.has_dynamic_axes, self.channels_last_ranks = has_dynamic_axes, channels_last_ranks
         self.tensors: list[Tensor] = []  # the inputs
         self.kept: list[Tensor] = []  # every tensor, so that no id is used twice
         self.traced: dict[int, Intermediate] = {}
@@ -369,10 +369,10 @@ class Recogniser(DispatchMode):
         """torch may change a GroupNorm's memory format, which takes a slow kernel. Callers can keep their own."""
 
         def is_channels_last(tensor: Tensor) -> bool:
-            is_image = tensor.shape == x.shape and x.dim() in (4, 5)
+            is_image = tensor.shape == x.shape and x.dim() in self.channels_last_ranks
             return is_image and torch.empty_like(tensor).movedim(1, -1).is_contiguous()
 
-        if self.keeps_channels_last and is_channels_last(x) and any(map(is_channels_last, self.tensors)):
+        if is_channels_last(x) and any(map(is_channels_last, self.tensors)):
             return torch.empty_like(x, dtype=result.dtype)
         self.transposes_groups |= memory_order(torch.empty_like(x)) != memory_order(result)
         return result

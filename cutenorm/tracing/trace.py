@@ -16,6 +16,7 @@ from .questions import Questions
 from .recogniser import Recogniser
 from .tensor_meta import DynamicAxes, TensorMeta
 
+IMAGE_RANKS = (4, 5)  # The ranks for which torch has a channels-last format.
 lock = threading.RLock()  # A trace changes the filters of `warnings`, which all threads share.
 tracing_threads: list[int] = []
 
@@ -64,8 +65,8 @@ def autocast_states() -> dict[str, tuple[bool, torch.dtype]]:
 
 
 class Trace:
-    def __init__(self, dynamic: DynamicAxes, keeps_channels_last: bool = True) -> None:
-        self.recogniser, self.dynamic = Recogniser(dynamic != "none", keeps_channels_last), dynamic
+    def __init__(self, dynamic: DynamicAxes, channels_last_ranks: tuple[int, ...] = IMAGE_RANKS) -> None:
+        self.recogniser, self.dynamic = Recogniser(dynamic != "none", channels_last_ranks), dynamic
         self.questions, self.fake_mode, self.names = Questions(self.recogniser), new_fake_mode(), list[str]()
 
     def blank(self, name: str, meta: TensorMeta) -> Tensor:

@@ -238,3 +238,28 @@ def test_the_fuzzer_notices_a_lost_write(monkeypatch):
     monkeypatch.setattr(fuzz_programs.cutenorm, "fuse", lambda model: lambda x, r: (model.norm(x),))
     with pytest.raises(AssertionError, match="other effects"):
         fuzz_programs.check(0, "cpu", "aot_eager")
+
+
+READERS = {
+    "a product": (True, lambda y, matrix: F.linear(y.flatten(2).transpose(1, 2), matrix)),
+    "a view": (False, lambda y, matrix: y.view(-1, 8) @ matrix),
+    "a product and the caller": (False, lambda y, matrix: [y.movedim(1, -1) @ matrix, y.transpose(1, 2)]),
+    "a write": (False, lambda y, matrix: [y.reshape(2, -1).add_(1).sum(), y.movedim(1, -1) @ matrix]),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("shape", [(2, 8, 24), (2, 8, 4, 6)], ids=str)
+def test_a_group_norm_stays_channels_last_only_where_no_reader_can_tell(device, shape, name):
+    stays, read = READERS[name]
+
+    def function(x, matrix):
+        return read(F.group_norm(x, 2), matrix)
+
+    x = randn(2, *shape[2:], 8, device=device, dtype=FP32).movedim(-1, 1)
+    matrix, in_torch = randn(8, 8, device=device, dtype=FP32), F.group_norm(x, 2)
+    if not in_torch.is_contiguous():
+        pytest.skip("torch's own result is channels-last here")
+    compiled = torch.compile(function, backend=fusing_backend(formulas := []), fullgraph=True)
+    torch.testing.assert_close(compiled(x, matrix), function(x, matrix), rtol=1e-4, atol=1e-4, check_stride=True)
+    assert [formula.outputs[0].order[-1] == 1 for formula in formulas] in ([[True]] if stays else [[False], []])
