@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def find(name: str, otherwise: Any = None) -> Any:
-    """`name` is "module:attribute". The module is imported."""
+    """Imports a private name, given as "module:attribute", or returns `otherwise` if this torch lacks it."""
     try:
         return resolve_name(name)
     except (ImportError, AttributeError):
@@ -24,7 +24,10 @@ def find(name: str, otherwise: Any = None) -> Any:
 
 
 def required(name: str) -> Any:
-    """For a feature that has no public way. Where the name is missing, using the result raises."""
+    """Imports a private name for a feature that has no public way.
+
+    Where the name is missing, using the result raises.
+    """
 
     class Missing:
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -47,7 +50,7 @@ TENSOR_GUARDS = find("torch:_C._dynamo.guards.TensorGuards")
 
 
 def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Tests whether other tensors have these ones' types, dtypes, devices, shapes, strides and need for a gradient.
+    """Returns a test for tensors that have these ones' types, dtypes, devices, shapes, strides and need for a gradient.
 
     Dynamo's guard does so in one call, and also compares the dispatch keys that an op on them would have.
     """
@@ -62,7 +65,10 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 def any_rows_matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """The same for any strides, and any sizes of all axes but the last. Only the direct path uses it."""
+    """Returns a test like `matcher`'s that allows any strides, and any sizes of all axes but the last.
+
+    Only the direct path uses it.
+    """
     sizes = [[*[None] * (each.dim() - 1), *each.shape[-1:]] for each in tensors]
     strides = [[None] * each.dim() for each in tensors]
     return TENSOR_GUARDS(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
@@ -85,13 +91,16 @@ dual_level = partial(getattr, forward_ad, "_current_level")  # negative with no 
 
 
 def call_backward_directly(function: Any) -> None:
-    """An autograd Function's node looks its `backward` up at every call, through two Python frames."""
+    """Makes autograd call a Function's `backward` with less overhead.
+
+    An autograd Function's node looks its `backward` up at every call, through two Python frames.
+    """
     if hasattr(function, "_backward_cls"):
         function._backward_cls.apply = function.backward
 
 
 def next_dispatch_key(keys: Any) -> str | None:
-    """Where an op's autograd kernel, given these dispatch keys, would redispatch to."""
+    """Returns the key to which an op's autograd kernel, given these dispatch keys, would redispatch."""
     return KEYS_BELOW_AUTOGRAD and (keys & KEYS_BELOW_AUTOGRAD).highestPriorityTypeId().name
 
 
@@ -112,7 +121,9 @@ HAS_KERNEL = find("torch:_C._dispatch_has_kernel_for_dispatch_key")
 
 @cache
 def autocast_knows(op: str, device: str) -> bool:
-    """For an op such as "aten::layer_norm". Which ones autocast runs in fp32 depends on the version of torch."""
+    """Tests whether autocast has a rule for an op such as "aten::layer_norm". Which ops it runs in fp32 depends on the
+    version of torch.
+    """
     if HAS_KERNEL:
         return HAS_KERNEL(op, f"Autocast{device.upper()}")
     if not op.endswith(("::layer_norm", "::rms_norm")):
@@ -123,7 +134,7 @@ def autocast_knows(op: str, device: str) -> bool:
 
 
 def constant_under_dynamo(function: Function) -> Function:
-    """torch.compiler.assume_constant_result, without its import of Dynamo, which takes over a second."""
+    """Works as torch.compiler.assume_constant_result does, without its import of Dynamo, which takes over a second."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -202,7 +213,7 @@ def without_modes() -> Iterator[None]:
 
 
 def inductor(name: str) -> Any:
-    """A part of Inductor, such as "ir:ExternKernel", or None."""
+    """Returns a part of Inductor, such as "ir:ExternKernel", or None."""
     return find(f"{INDUCTOR}.{name}")
 
 
@@ -234,7 +245,9 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
 
 
 def written_arguments(op: Any, named: dict[str, Any]) -> list[Any]:
-    """It also knows of the writes that a schema leaves out, such as batch_norm's to its running statistics."""
+    """Returns the arguments that an op writes to, even those that its schema leaves out, such as batch_norm's running
+    statistics.
+    """
     schema = torch._C._SchemaInfo(op._schema)
     schema.add_argument_values({name: value for name, value in named.items() if type(value) is bool})
     return [value for name, value in named.items() if schema.is_mutable(name)]

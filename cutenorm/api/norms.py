@@ -24,7 +24,7 @@ def checked_axis(dim: int, x: Tensor) -> int:
 
 
 def branch(x: Tensor, x_scale: Tensor | None, dropout_p: float, dim: int = -1) -> tuple[Tensor | None, ...]:
-    """x_scale, and then the keys of a dropout mask if there is one."""
+    """Returns the tensors that act on x before the add: `x_scale`, and the keys of a dropout mask if there is one."""
     if isinstance(dropout_p, float | int) and dropout_p == 0:
         return (x_scale,)
     check_number("dropout_p", dropout_p)
@@ -36,7 +36,10 @@ def branch(x: Tensor, x_scale: Tensor | None, dropout_p: float, dim: int = -1) -
 
 
 def norm_along(dim: int, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Sequence[Tensor]:
-    """Any other axis is moved to the end, and back. These are views: the kernels follow the strides."""
+    """Runs a norm along `dim`, by moving that axis to the end and back.
+
+    Both moves are views, since the kernels follow the strides.
+    """
     if type(dim) is int and dim == -1:
         return call(describe_norm, options, tensors)
     check_tensors(TENSORS, tensors)
@@ -83,7 +86,7 @@ def add_rmsnorm(
     out_dtype: DType = None, dim: int = -1, gate: Tensor | None = None, gate_activation: str = "silu",
     gate_first: bool = False, activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(rmsnorm(h), h), where h = residual + dropout(x * x_scale), as it is stored in `residual_dtype`."""
+    """Returns (rmsnorm(h), h), where h = residual + dropout(x * x_scale), as it is stored in `residual_dtype`."""
     options = (False, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first, activation)
     tensors = (x, residual, weight, bias, gate, None, *branch(x, x_scale, dropout_p, dim))
     y, total = norm_along(dim, tensors, (*options, True, dropout_p))
@@ -96,7 +99,7 @@ def add_layernorm(
     dim: int = -1, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
     activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(layernorm(h), h), where h = residual + dropout(x * x_scale), as it is stored in `residual_dtype`."""
+    """Returns (layernorm(h), h), where h = residual + dropout(x * x_scale), as it is stored in `residual_dtype`."""
     options = (True, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first, activation)
     tensors = (x, residual, weight, bias, gate, None, *branch(x, x_scale, dropout_p, dim))
     y, total = norm_along(dim, tensors, (*options, True, dropout_p))
@@ -128,7 +131,7 @@ def norm_over(
     options: Options,
     keep_strides: bool = False,
 ) -> Sequence[Tensor]:
-    """A norm over x's last axes, as torch's functions describe it. Like theirs, its output is contiguous."""
+    """Runs a norm over x's last axes, as torch's functions describe one. Like theirs, its output is contiguous."""
     if isinstance(normalized_shape, (tuple, Iterable)):  # a tuple is known at once
         shape = tuple(normalized_shape)
     elif isinstance(normalized_shape, (Integral, torch.SymInt)):
@@ -147,7 +150,9 @@ def norm_over(
 def native_layer_norm(
     x: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """(y, mean, rstd), as torch.native_layer_norm gives them on a GPU: y is contiguous and the statistics are fp32."""
+    """Returns (y, mean, rstd), as torch.native_layer_norm gives them on a GPU: y is contiguous and the statistics are
+    fp32.
+    """
     y, mean, rstd = norm_over(
         normalized_shape, x, weight, bias, Options(True, eps, statistics=True, least_eps=-math.inf)
     )

@@ -58,12 +58,16 @@ def with_destinations(operands: tuple[Any, ...], *destinations: Any) -> tuple[An
 
 
 def renamed(**names: str) -> tuple[str, ...]:
-    """For Options.names."""
+    """Returns a value for `Options.names`, so that errors use the caller's names for the arguments."""
     return tuple(names.get(name, name) for name in TENSORS)
 
 
 def norm_formula(options: Options, dtypes: Sequence[str | None], x_scale: str = "column") -> Formula:
-    """The outputs are y or its codes, then those that there are of: the sum, mean, rstd, the scales, y beside codes."""
+    """Builds the formula of a named norm.
+
+    Its outputs are y or its codes, and then whichever of these the options ask for: the sum, mean, rstd, the scales,
+    and y beside the codes.
+    """
     names = dict(zip((*OPERANDS, *DESTINATIONS), options.names, strict=True))
     given = {key: dtype for key, dtype in zip(names, dtypes, strict=False) if dtype}
     broadcasts = BROADCASTS | {"x_scale": x_scale}
@@ -166,7 +170,10 @@ def formula_text(*arguments: Any) -> str:
 
 
 def describe_norm(leading_fields: tuple[Any, ...], given: Sequence[Any]) -> Request:
-    """It takes Options, or a plain tuple of their first fields, which is quicker to make and to hash."""
+    """Checks a call's arguments, and returns its request.
+
+    `leading_fields` is an `Options`, or a plain tuple of its first fields, which is quicker to make and to hash.
+    """
     options = Options(*leading_fields)
     check_tensors(options.names, given)
     check_number("eps", options.eps, options.least_eps)

@@ -25,7 +25,10 @@ def single(name: str, tensor: Tensor) -> Tensor:
 
 
 def scaled(options: Options, scale: Scale, scale_ub: Number, global_scale: Number) -> tuple[Options, Tensor | None]:
-    """At most one of the three is a tensor, which becomes the formula's operand."""
+    """Puts a call's kind of scale into its options.
+
+    At most one of the three is a tensor, which becomes the formula's operand.
+    """
     scaling = scale if isinstance(scale, str) else None
     if scale_ub is not None and scaling not in ("token", "block"):
         raise ValueError("scale_ub needs scale='token' or scale='block'")
@@ -51,7 +54,10 @@ def scaled(options: Options, scale: Scale, scale_ub: Number, global_scale: Numbe
 def quantised(
     tensors: tuple[Any, ...], options: Options, scales: tuple[Scale, Number, Number], later: tuple[Any, ...] = ()
 ) -> tuple[Any, ...]:
-    """(q, scale), and then the sum of an add variant. `tensors` come before the scale, and `later` after it."""
+    """Runs a quantising norm, and returns (q, scale) and then the sum of an add variant.
+
+    Among the operands, `tensors` come before the scale and `later` after it.
+    """
     options, operand = scaled(options, *scales)
     q, *rest = call(describe_norm, options, (*tensors, operand, *later))
     if options.scaling == "tensor":
@@ -66,7 +72,7 @@ def quantise(
     x: Tensor, *, dtype: DType = None, scale: Scale = "token", block_size: int | None = None, swizzled: bool = False,
     scale_ub: Number = None, global_scale: Number = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(q, scale), where q * scale stands for x. Inside `fuse`, it makes the function's kernel store the codes.
+    """Returns (q, scale), where q * scale stands for x. Inside `fuse`, it makes the function's kernel store the codes.
 
     `scale` is a number, a tensor, "token", "block", "mxfp8", "mxfp4" or "nvfp4".
     """
@@ -80,7 +86,7 @@ def rmsnorm_quant(
     bias: Tensor | None = None, weight_offset: float = 0.0, round_to: DType = None, gate: Tensor | None = None,
     gate_activation: str = "silu", gate_first: bool = False, activation: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(q, scale), where q * scale stands for rmsnorm(x)."""
+    """Returns (q, scale), where q * scale stands for rmsnorm(x)."""
     options = Options(
         False, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first, activation,
         block_size=block_size, swizzled=swizzled,
@@ -94,7 +100,7 @@ def layernorm_quant(
     global_scale: Number = None, weight_offset: float = 0.0, round_to: DType = None, gate: Tensor | None = None,
     gate_activation: str = "silu", gate_first: bool = False, activation: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(q, scale), where q * scale stands for layernorm(x)."""
+    """Returns (q, scale), where q * scale stands for layernorm(x)."""
     options = Options(
         True, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first, activation,
         block_size=block_size, swizzled=swizzled,
@@ -109,7 +115,7 @@ def add_rmsnorm_quant(
     round_to: DType = None, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
     activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """(q, scale, h), where h = residual + dropout(x * x_scale) and q * scale stands for rmsnorm(h)."""
+    """Returns (q, scale, h), where h = residual + dropout(x * x_scale) and q * scale stands for rmsnorm(h)."""
     options = Options(
         False, eps, weight_offset, round_to, dtype, residual_dtype, gate_activation, gate_first, activation, True,
         dropout_p, block_size=block_size, swizzled=swizzled,
@@ -125,7 +131,7 @@ def add_layernorm_quant(
     round_to: DType = None, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
     activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """(q, scale, h), where h = residual + dropout(x * x_scale) and q * scale stands for layernorm(h)."""
+    """Returns (q, scale, h), where h = residual + dropout(x * x_scale) and q * scale stands for layernorm(h)."""
     options = Options(
         True, eps, weight_offset, round_to, dtype, residual_dtype, gate_activation, gate_first, activation, True,
         dropout_p, block_size=block_size, swizzled=swizzled,

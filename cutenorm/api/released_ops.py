@@ -36,7 +36,7 @@ INTO = (
 
 
 def norm_forward(*arguments: Any) -> tuple[Any, ...]:
-    """Gives y, the sum, mean, rstd and the scales, with None for those that the call does not have."""
+    """Returns y, the sum, mean, rstd and the scales, with None for those that the call does not have."""
     *tensors, scale = arguments[:6]
     order, statistics, scaling, scale_number = arguments[14:]
     options = Options(*arguments[6:14])._replace(
@@ -49,7 +49,10 @@ def norm_forward(*arguments: Any) -> tuple[Any, ...]:
 
 
 def norm_into(*arguments: Any) -> None:
-    """x is None where `out` is both the input and the output. The residual is replaced by the sum."""
+    """Runs a norm into the given destinations.
+
+    x is None where `out` is both the input and the output. The residual is replaced by the sum.
+    """
     x, out, residual, weight, bias, scale, normed_out, block_scale = arguments[:8]
     center, eps, weight_offset, scaling, scale_number, dependent_launch = arguments[8:]
     options = Options(center, eps, weight_offset, scaling=scaling, scale_number=scale_number, round_sum=False)
@@ -60,7 +63,10 @@ def norm_into(*arguments: Any) -> None:
 
 
 def norm_backward(*arguments: Any) -> tuple[Any, ...]:
-    """x is the row that was normalised. A gradient is computed where its dtype is given."""
+    """Returns the gradients of a norm.
+
+    x is the row that was normalised. A gradient is computed where its dtype is given.
+    """
     x, dy, dsum, weight, bias, gate, mean, rstd = arguments[:8]
     bias_axes, weight_offset, round_to, activation, gate_first, *dtypes = arguments[8:]
     options = Options(

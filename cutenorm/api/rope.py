@@ -49,7 +49,7 @@ def rope_text(fields: tuple[Any, ...], dtypes: tuple[str | None, ...], widths: t
 
 @lru_cache(maxsize=1024)
 def rope_formula(options: RopeOptions, dtypes: tuple[str | None, ...], widths: tuple[int, ...]) -> str:
-    """`widths` are those of q's and k's rows, and of the tables."""
+    """Builds the formula of `qk_norm_rope`. `widths` are those of q's and k's rows, and of the tables."""
     broadcasts = ("element", "element", "column", "column", "table", "table", "index")
     given = {
         name: operand(name, kind, dtype) for name, kind, dtype in zip(NAMES, broadcasts, dtypes, strict=True) if dtype
@@ -90,7 +90,7 @@ def describe_rope(options: RopeOptions, given: Sequence[Any]) -> Request:
 
 
 def checked_rotation(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, offset: Any, size: Any) -> tuple[int, int, int]:
-    """The head's size, rotary_offset and rotary_dim."""
+    """Checks the arguments of a rotation, and returns the head's size, rotary_offset and rotary_dim."""
     if q.dim() < 2 or k.dim() != q.dim() or k.shape[-1] != q.shape[-1]:
         raise ShapeError(f"q and k must be (..., heads, D) with one D, but are {tuple(q.shape)} and {tuple(k.shape)}")
     head, offset = concrete(q.shape[-1]), whole_number("rotary_offset", offset)
@@ -122,7 +122,9 @@ def qk_norm_rope(
     interleaved: bool = False, across_heads: bool = False, center: bool = False, weight_offset: float = 0.0,
     round_to: torch.dtype | None = None, inplace: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """n * cos + rotate(n) * sin, for n = rmsnorm(q) * q_weight and likewise for k. `rotate` turns (a, b) into (-b, a).
+    """Returns n * cos + rotate(n) * sin, for n = rmsnorm(q) * q_weight and likewise for k.
+
+    `rotate` turns (a, b) into (-b, a).
 
     q and k are (..., heads, D). The tables' leading axes broadcast against those before the heads, or `positions` picks
     their rows.

@@ -27,7 +27,7 @@ def run_and_register(run: Callable[[Any], None], registry: Any) -> None:
 
 
 class RegistryWatcher:
-    """Importing Dynamo takes over a second, so the name is registered only once something else imports it."""
+    """Registers the backend's name once something else imports Dynamo, because that import takes over a second."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         spec: Any = PathFinder.find_spec(name, path) if name == REGISTRY else None

@@ -38,7 +38,7 @@ class KernelFinder(Recorder):
 
 
 def following_layout(program: Program) -> Program:
-    """Inductor's lowering lays a GroupNorm's results out as its input, whatever strides the graph shows."""
+    """Gives a GroupNorm's results the layout of its input, as our lowering does whatever strides the graph shows."""
     formula = from_text(program.formula)
     if not formula.groups:
         return program
@@ -71,5 +71,5 @@ def dry_run(program: Program, layouts: Sequence[Layout], target: Target | None) 
 
 
 def same(tensor: Tensor) -> Tensor:
-    """As a hook for saved tensors, it hides the caller's hooks."""
+    """Returns its argument. As a hook for saved tensors, it hides the caller's hooks."""
     return tensor

@@ -39,7 +39,7 @@ def bytes_of(node: Node) -> int:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """A subclass, such as DTensor, keeps its own type in the graph."""
+    """Tests for an ordinary tensor. A subclass, such as DTensor, keeps its own type in the graph."""
     return type(tensor) is FakeTensor and tensor.layout is torch.strided and not tensor.is_nested
 
 
@@ -49,5 +49,8 @@ def aliases(first: Any, second: Any) -> bool:
 
 
 def is_ever_written(node: Node) -> bool:
-    """Dynamo has run the whole graph on the examples, so their counts show writes through any view, at any time."""
+    """Tests whether anything in the graph writes to the node's memory.
+
+    Dynamo has run the whole graph on the examples, so their counts show writes through any view, at any time.
+    """
     return any(each.is_inference() or write_count(each) for each in tensors_of(node))

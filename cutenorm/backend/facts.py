@@ -100,7 +100,10 @@ class Listener(DispatchMode):
 
 
 def is_library_call(op: Any) -> bool:
-    """torch counts the FLOPs of matrix products, convolutions and attention, though not of attention on the CPU."""
+    """Tests for an op that Inductor leaves to a library.
+
+    torch counts the FLOPs of matrix products, convolutions and attention, though not of attention on the CPU.
+    """
     is_product = op.overloadpacket in flop_registry or "attention" in op.name()
     return op.namespace != "aten" or is_product or op in (inductor("lowering:fallbacks") or ())
 
@@ -120,7 +123,10 @@ def reduced_axes(named: dict[str, Any], in_groups: bool) -> tuple[int, ...]:
 
 
 def listen(target: Any, arguments: Any) -> Facts:
-    """The graph does not say where autocast is on, and some calls are valid only there."""
+    """Runs a call on tensors with no memory, and collects facts from the ATen ops that it emits.
+
+    The graph does not say where autocast is on, and some calls are valid only there.
+    """
     facts = UNKNOWN
     for dtype in (None, torch.bfloat16):
         with Trace("none").on_blanks(), autocast_to(dtype):

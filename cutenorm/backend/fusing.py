@@ -51,7 +51,10 @@ class Fuser:
         self.returned = [value_of(each) for each in graph.output_node().all_input_nodes]
 
     def check_writes(self, region: Region) -> None:
-        """The backward pass may need any of the region's tensors, where torch's own steps might not."""
+        """Refuses a region that trains if a later node writes to one of its tensors.
+
+        The backward pass may need any of the region's tensors, where torch's own steps might not.
+        """
         written = [each for each in region.inputs + region.outputs if is_ever_written(each)]
         for node in self.writers if region.trains and written else ():
             if node in self.done or node in region.nodes or node < region.nodes[0]:
@@ -64,7 +67,10 @@ class Fuser:
                 )
 
     def check_returned_views(self, region: Region, program: Program) -> None:
-        """torch rebuilds a graph's aliased outputs from their base, and goes wrong where that is a view of ours."""
+        """Refuses a region if the graph returns several views of one of its results.
+
+        torch rebuilds a graph's aliased outputs from their base, and goes wrong where that is a view of ours.
+        """
         for node, result in zip(region.outputs, program.results, strict=True):
             if result and result.views and sum(aliases(node, each) for each in self.returned) > 1:
                 raise RefusedStep(

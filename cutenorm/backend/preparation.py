@@ -34,7 +34,7 @@ def replace_uses(node: Node, value: Any) -> None:
 
 
 def compute_example(node: Node, trains: bool) -> None:
-    """`trains` says whether gradients are on at the node."""
+    """Computes the example value of a new node. `trains` says whether gradients are on at the node."""
     arguments, keywords = map_arg((node.args, node.kwargs), value_of)
     function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
     with value_of(node.args[0]).fake_mode, torch.set_grad_enabled(trains):
@@ -42,7 +42,7 @@ def compute_example(node: Node, trains: bool) -> None:
 
 
 def insert_before(place: Node, target: Callable[..., Any] | str, *arguments: Any, trains: bool) -> Node:
-    """A string names a method."""
+    """Adds a call to the graph, just before `place`. A string names a method."""
     with place.graph.inserting_before(place):
         node = place.graph.create_node("call_method" if isinstance(target, str) else "call_function", target, arguments)
     compute_example(node, trains)
@@ -71,7 +71,7 @@ def fold_sizes(graph: Graph) -> None:
 
 
 def drop_idle_steps(graph: Graph) -> None:
-    """A tensor with two names would be read twice."""
+    """Removes the steps that return their input. A tensor with two names would be read twice."""
     for node in [each for each in graph.nodes if is_view(each)]:
         if facts(node).is_idle or value_of(node) is value_of(node.args[0]):
             node.replace_all_uses_with(node.args[0])
@@ -106,7 +106,10 @@ def show_autocasts_casts(graph: Graph) -> None:
 
 
 def merge_equal_casts(graph: Graph) -> None:
-    """A norm's result would be stored once for each. Only a write, or the graph's caller, could tell them apart."""
+    """Merges equal casts of one tensor.
+
+    A norm's result would be stored once for each. Only a write, or the graph's caller, could tell them apart.
+    """
     casts: dict[tuple[Any, ...], Node] = {}
     for node in list(graph.nodes):
         if is_barrier(node) or facts(node).written:
@@ -122,7 +125,10 @@ def merge_equal_casts(graph: Graph) -> None:
 
 
 def split_off_biases(graph: Graph) -> None:
-    """On a GPU, torch and Inductor both add a convolution's bias in a step of its own."""
+    """Turns a convolution's bias into an add, which a norm's kernel can take.
+
+    On a GPU, torch and Inductor both add a convolution's bias in a step of its own.
+    """
     for node in [each for each in graph.nodes if calls(each, CONVOLUTIONS) and len(each.args) > 2]:
         y, bias = value_of(node), node.args[2]
         if is_tensor(bias) and y.dim() == value_of(node.args[1]).dim():
@@ -139,7 +145,9 @@ def split_off_biases(graph: Graph) -> None:
 
 
 def repeat_for_group_norm(total: Node) -> None:
-    """With an add of its own, a GroupNorm need not store the sum beside its result, which is a third image in memory.
+    """Repeats an add for the GroupNorm that reads it.
+
+    With an add of its own, a GroupNorm need not store the sum beside its result, which is a third image in memory.
 
     In training the one sum stays, since the backward kernel then adds up its gradients.
     """

@@ -44,7 +44,7 @@ class Region:
 
     @cached_property
     def first_reader(self) -> Node:
-        """The launch goes just before it."""
+        """Returns the first node outside the region that reads one of its results. The launch goes just before that."""
         return min(user for node in self.outputs for user in node.users if user not in self.nodes)
 
     @property
@@ -61,12 +61,12 @@ class Region:
 
 
 def is_read_in_part(node: Node) -> bool:
-    """As a ViT's last norm is, at its class token."""
+    """Tests whether only a small part of a result is read, as a ViT reads its last norm only at the class token."""
     return all(map(is_view, node.users)) and 2 * sum(map(elements_of, node.users)) < elements_of(node)
 
 
 def trimmed(nodes: Iterable[Node]) -> Region:
-    """Without the views at its edges, which cost nothing where they are."""
+    """Returns a region of these nodes without the views at its edges, which cost nothing where they are."""
     kept: dict[Node, None] = {}
     for node in sorted(nodes):
         if not is_view(node) or node.args[0] in kept:
@@ -111,7 +111,9 @@ class Neighbourhood:
         return 2 * elements_of(node) >= self.size
 
     def with_sources(self, after: list[Node], first: Node | None = None) -> set[Node]:
-        """Large ones from `first` on. Small ones, such as `1 + weight`, if nothing else needs them."""
+        """Returns `after` with the nodes that feed it: large ones from `first` on, and small ones such as `1 + weight`
+        if nothing else needs them.
+        """
         found, pending = set(after), {source for node in after for source in node.all_input_nodes}
         while pending:
             pending.remove(node := max(pending))
@@ -150,7 +152,10 @@ class Neighbourhood:
         return added
 
     def excess_traffic(self, region: Region) -> int:
-        """Inductor reads x again for a rotation's partners; for GroupNorm it does, and copies x to another layout."""
+        """Returns how many more bytes the region would move than Inductor does.
+
+        Inductor reads x again for a rotation's partners; for GroupNorm it does, and copies x to another layout.
+        """
         largest = max(map(bytes_of, filter(self.is_large, region.inputs)), default=0)
         return sum(self.added_traffic(region).values()) - (2 * largest if region.rotates or region.in_groups else 0)
 

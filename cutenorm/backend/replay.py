@@ -63,7 +63,9 @@ def hides_its_layout(node: Node) -> bool:
 
 
 class Replay:
-    """A symbolic size is traced as a multiple of ANY_SIZE, so a formula that is found holds for every value of it.
+    """Runs a region's nodes under the recogniser, and replaces them with the op.
+
+    A symbolic size is traced as a multiple of ANY_SIZE, so a formula that is found holds for every value of it.
 
     A kernel is for one width and takes eps as a constant. Those are `pinned`, and the graph is tied to them, but only
     once the region has been taken.
@@ -128,7 +130,7 @@ class Replay:
 
     @property
     def key(self) -> str:
-        """It is equal for regions that trace and run alike, as those of a model's layers do."""
+        """Returns a text that is equal for regions that trace and run alike, as those of a model's layers do."""
         region = self.region
         places = {node: f"#{index}" for index, node in enumerate([*self.tensors, *region.nodes])} | self.numbers
         steps = [
@@ -182,7 +184,7 @@ class Replay:
         return True
 
     def with_sizes(self, step: ViewStep) -> ViewStep:
-        """With the graph's own sizes where it has stand-ins."""
+        """Returns the view with the graph's own sizes in place of those that were made up for the trace."""
         if not self.factors or step.op not in ("reshape", "unflatten"):
             return step
         nodes = {value: node for node, value in self.numbers.items() if isinstance(value_of(node), torch.SymInt)}

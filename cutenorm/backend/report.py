@@ -34,7 +34,7 @@ class Outcome:
 
 @dataclass
 class Explanation:
-    """Prints as a table, with a row for each norm."""
+    """The report that `explain` returns. It prints as a table, with a row for each norm."""
 
     entries: list[Outcome] = field(default_factory=list)
 

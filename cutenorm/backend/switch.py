@@ -54,7 +54,10 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     names = {str(id(module)): name.replace("_orig_mod.", "") or NO_MODULE for name, module in modules}
 
     def name_for(frame_owner: object, node: torch.fx.Node) -> str:
-        """After a graph break, the sources in a graph start at some module inside the model."""
+        """Returns the name of a node's module within the whole model.
+
+        After a graph break, the sources in a graph start at some module inside the model.
+        """
         key = next(reversed(node.meta.get("nn_module_stack", {})), str(id(frame_owner)))
         return names.get(key.partition("@")[0]) or module_name(node)
 

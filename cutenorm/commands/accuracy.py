@@ -27,7 +27,7 @@ class Expected:
 
 
 def step(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The distance between the numbers of `dtype` around each value."""
+    """Returns the distance between the numbers of `dtype` around each value."""
     if not dtype.is_floating_point:
         return torch.ones_like(values)
     info = torch.finfo(dtype)
@@ -36,7 +36,7 @@ def step(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def error_over_bound(actual: Tensor, expected: Expected) -> float:
-    """The largest error, in units of what the contract allows: half a step of its dtype, plus the margin."""
+    """Returns the largest error, in units of what the contract allows: half a step of its dtype, plus the margin."""
     if actual.shape != expected.value.shape:
         raise ValueError(f"expected shape {tuple(expected.value.shape)}, got {tuple(actual.shape)}")
     bound = step(expected.value, actual.dtype) / 2 + expected.margin
@@ -92,7 +92,9 @@ class Reference:
         return {name: tensor.detach() for name, tensor in results.items()}
 
     def term_margins(self, tensors: Mapping[str, Tensor], exact: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A few fp32 epsilons of the size of each result's terms, plus what rounding n the other way would change."""
+        """Returns a few fp32 epsilons of the size of each result's terms, plus what rounding n the other way would
+        change.
+        """
         size = {name: tensor.detach().double().abs() for name, tensor in tensors.items()}
         gate, total, n, rstd = size.get("gate"), exact["sum"].abs(), exact["n"], exact["rstd"]
         factor = gate if gate is not None and self.gate_activation == "silu" else 1.0
@@ -139,7 +141,9 @@ class Reference:
         return {name: margin.sum_to_size(exact[name].shape) for name, margin in margins.items() if name in exact}
 
     def expected(self, tensors: Mapping[str, Tensor]) -> dict[str, Expected]:
-        """y, sum, mean and rstd; with a dy, also dx, dweight and so on."""
+        """Returns the exact values of y, sum, mean and rstd with their margins; given a dy, those of the
+        gradients too.
+        """
         with torch.enable_grad():
             exact, in_fp32 = self.evaluate(tensors, torch.float64), self.evaluate(tensors, torch.float32)
         return {
@@ -149,7 +153,10 @@ class Reference:
 
 
 def expected_in_groups(tensors: Mapping[str, Tensor], groups: int, reference: Reference) -> dict[str, Expected]:
-    """For GroupNorm of x (N, C, ...), whose weight, bias and pre_bias are (C,) or (N, C): LayerNorm of each group."""
+    """Returns the exact results of a GroupNorm, as LayerNorm of each group.
+
+    x is (N, C, ...), and weight, bias and pre_bias are (C,) or (N, C).
+    """
     full, names = tensors["x"].shape, {"pre_bias": "residual"}
     lined_up = {
         name: each.view(-1, full[1], *[1] * (len(full) - 2)) if name not in ("x", "dy") else each

@@ -44,7 +44,7 @@ def examples(width: int, dtype: torch.dtype, arguments: Namespace) -> Iterator[E
 
 
 def run_backward_passes(call: partial[Any]) -> None:
-    """With any of its tensors frozen, and a loss on any of its outputs."""
+    """Runs a call's backward with any of its tensors frozen, and with a loss on any of its outputs."""
     values, split = [*call.args, *call.keywords.values()], len(call.args)
     floats = [at for at, each in enumerate(values) if isinstance(each, Tensor) and each.is_floating_point()]
     for trained in subsets(floats):

@@ -19,7 +19,7 @@ class ModelConfig(NamedTuple):
 
 
 def sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Multimodal models keep each tower in a section of its own."""
+    """Finds the sections of a model's config. Multimodal models keep each tower in a section of its own."""
     yield config
     for name, value in config.items():
         if name.endswith("config") and isinstance(value, dict):

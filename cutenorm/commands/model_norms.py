@@ -27,7 +27,7 @@ CUDA = torch.device("cuda", 0)
 
 
 def model_on_meta(config: dict[str, Any]) -> nn.Module:
-    """From transformers' own classes. Code that a model ships is never run."""
+    """Builds a model on the meta device, from transformers' own classes. Code that a model ships is never run."""
     import transformers
 
     if config.get("model_type") not in transformers.CONFIG_MAPPING:

@@ -23,7 +23,7 @@ GUESSES = (ALWAYS_GROW, ALWAYS_GROW | {"table"}, ALWAYS_GROW | {"table", "column
 
 
 def relaid(tensor: Strided, shape: Shape) -> Strided:
-    """With its axes in the same order in memory, and the same gaps between them."""
+    """Returns a tensor of another shape, with its axes in the same order in memory and the same gaps between them."""
     old = list(tensor.strides)
     for axis in reversed(range(len(shape) - 1)):
         if tensor.shape[axis] == 1:  # its stride may be anything
@@ -53,7 +53,7 @@ class Resizer:
         self.kinds += [None if each.spans is None else "column" for each in self.formula.outputs]
 
     def own_axis(self, index: int, axis: int) -> int | None:
-        """The axis of that tensor that lines up with this one of the rows."""
+        """Returns the axis of that tensor that lines up with this one of the rows."""
         rank = len(self.tensors[index].shape)
         if self.formula.groups:
             return 0 if rank > 1 else None
@@ -62,7 +62,10 @@ class Resizer:
         return own if 0 <= own < rank - 1 - is_looked_up else None
 
     def free_axes(self) -> list[int]:
-        """A model fixes its heads: the axis in which Q and K differ, or the last one that shares a table's rows."""
+        """Finds the leading axes whose sizes may change between calls.
+
+        A model fixes its heads: the axis in which Q and K differ, or the last one that shares a table's rows.
+        """
         if self.formula.groups:
             return [0]
         leading, tables = range(len(self.full) - 1), [at for at, kind in enumerate(self.kinds) if kind == "table"]

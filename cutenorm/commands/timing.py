@@ -20,13 +20,16 @@ def capture_stream() -> torch.cuda.Stream:
 
 
 def input_sets(bytes_moved: int) -> int:
-    """How many sets of inputs the calls rotate over."""
+    """Returns how many sets of inputs the calls rotate over."""
     return min(128, max(8, -(-2 * ROTATED_BYTES // bytes_moved)))
 
 
 @contextmanager
 def captured(calls: Sequence[Call], pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
-    """One CUDA graph of all of them, with every output kept alive. Replay it inside the block, which waits for it."""
+    """Captures the calls in one CUDA graph, with every output kept alive.
+
+    Replay it inside the block, which waits for it.
+    """
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(capture_stream()):
@@ -42,7 +45,7 @@ def captured(calls: Sequence[Call], pool: Any = None) -> Iterator[torch.cuda.CUD
 
 
 def device_time(calls: Sequence[Call], replays: int = REPLAYS, pool: Any = None) -> float:
-    """Microseconds a call, in the median replay of a graph of them."""
+    """Returns the microseconds that a call takes, in the median replay of a graph of all the calls."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     with captured(calls, pool) as graph:
         for event in events:  # the first replay is not timed
@@ -56,7 +59,7 @@ def device_time(calls: Sequence[Call], replays: int = REPLAYS, pool: Any = None)
 
 
 def copy_time(bytes_moved: int) -> float:
-    """The faster of two ways to read half of that many bytes and write the other half."""
+    """Returns the time of the faster of two ways to read half of that many bytes and write the other half."""
     sources = [
         torch.randn(bytes_moved // 4, dtype=torch.bfloat16, device="cuda") for _ in range(input_sets(bytes_moved))
     ]

@@ -29,7 +29,9 @@ def is_installed() -> bool:
 
 @cache
 def identity() -> str:
-    """Differs between versions of the DSL, and between its builds for CUDA 12 and 13."""
+    """Returns a name for the installed compiler, which differs between versions of the DSL and between its builds for
+    CUDA 12 and 13.
+    """
     spec = importlib.util.find_spec("cutlass")
     assert spec and spec.origin
     libraries = sorted(Path(spec.origin).parent.glob("_mlir/_mlir_libs/_cutlass_ir*.so"))

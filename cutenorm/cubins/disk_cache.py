@@ -19,14 +19,20 @@ def cache_folder() -> Path:
 
 
 def entry_path(variant: Variant) -> Path:
-    """Each build of the compiler has its own folder. A host with no compiler takes what any of them has left."""
+    """Returns the path of a variant's cubin.
+
+    Each build of the compiler has its own folder. A host with no compiler takes what any of them has left.
+    """
     if compiler.is_installed():
         return cache_folder() / compiler.identity() / entry_name(variant)
     return next(cache_folder().glob(f"*/{entry_name(variant)}"), cache_folder() / entry_name(variant))
 
 
 def read(variant: Variant) -> Cubin | None:
-    """A damaged entry counts as a missing one, and is overwritten by the next `write`."""
+    """Returns a variant's cubin, or None.
+
+    A damaged entry counts as a missing one, and is overwritten by the next `write`.
+    """
     try:
         return Cubin.from_bytes(entry_path(variant).read_bytes())
     except (OSError, ValueError):

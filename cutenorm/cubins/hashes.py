@@ -10,7 +10,10 @@ PACKAGE = Path(__file__).parent.parent
 
 
 def digest_of(*patterns: str) -> str:
-    """Line endings do not count, so a checkout on any system gives the same hash."""
+    """Hashes the package's files that match the patterns.
+
+    Line endings do not count, so a checkout on any system gives the same hash.
+    """
     files = sorted(file for pattern in patterns for file in PACKAGE.glob(pattern))
     return hashlib.sha256("".join(file.read_text(encoding="utf-8") for file in files).encode()).hexdigest()[:16]
 

@@ -25,7 +25,7 @@ def stored(variant: Variant) -> Cubin | None:
 
 
 def compiled(variant: Variant) -> Cubin:
-    """From the disk cache, or compiled into it."""
+    """Returns a variant's cubin from the disk cache, after compiling it into the cache if need be."""
     with compiler.lock:
         cubin = disk_cache.read(variant)
         if cubin is None:
@@ -36,7 +36,10 @@ def compiled(variant: Variant) -> Cubin:
 
 
 def find(candidates: Sequence[Variant]) -> tuple[Variant, Cubin]:
-    """The first candidate is the fastest. The others give the same results, and serve where it cannot be compiled."""
+    """Returns one of the variants with its cubin.
+
+    The first candidate is the fastest. The others give the same results, and serve where it cannot be compiled.
+    """
     dump_if_asked(candidates[0])
     if compiler.is_installed():
         return candidates[0], stored(candidates[0]) or compiled(candidates[0])

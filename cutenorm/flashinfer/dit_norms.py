@@ -99,7 +99,7 @@ def fused_dit_gate_residual_layernorm_gamma_beta(
     global_scaling_factor: Tensor | None = None, input_global_scaling_factor: Tensor | None = None,
     residual_out: Tensor | None = None, norm_out: Tensor | None = None, sf_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(h, layernorm(h) * gamma + beta), where h = residual + input * (gate + gate_bias)."""
+    """Returns (h, layernorm(h) * gamma + beta), where h = residual + input * (gate + gate_bias)."""
     factors = global_scaling_factor, input_global_scaling_factor
     common = Common(epsilon, use_nvfp4, use_mxfp8, *factors, residual_out, norm_out, sf_out)
     required = {"input": input, "residual": residual, "gate": gate, "gamma": gamma, "beta": beta}
@@ -113,7 +113,9 @@ def fused_dit_gate_residual_layernorm_scale_shift(
     input_global_scaling_factor: Tensor | None = None, residual_out: Tensor | None = None,
     norm_out: Tensor | None = None, sf_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(h, layernorm(h) * (1 + scale + scale_bias) + shift + shift_bias), h = residual + input * (gate + gate_bias)."""
+    """Returns (h, layernorm(h) * (1 + scale + scale_bias) + shift + shift_bias), h = residual + input * (gate +
+    gate_bias).
+    """
     factors = global_scaling_factor, input_global_scaling_factor
     common = Common(epsilon, use_nvfp4, use_mxfp8, *factors, residual_out, norm_out, sf_out)
     required = {"input": input, "residual": residual, "gate": gate, "scale": scale, "shift": shift}
@@ -126,7 +128,7 @@ def fused_dit_residual_layernorm_scale_shift(
     global_scaling_factor: Tensor | None = None, input_global_scaling_factor: Tensor | None = None,
     residual_out: Tensor | None = None, norm_out: Tensor | None = None, sf_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(h, layernorm(h) * (1 + scale + scale_bias) + shift + shift_bias), where h = residual + input."""
+    """Returns (h, layernorm(h) * (1 + scale + scale_bias) + shift + shift_bias), where h = residual + input."""
     factors = global_scaling_factor, input_global_scaling_factor
     common = Common(epsilon, use_nvfp4, use_mxfp8, *factors, residual_out, norm_out, sf_out)
     optional = {"residual": residual, "scale_bias": scale_bias, "shift_bias": shift_bias}

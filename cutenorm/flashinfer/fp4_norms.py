@@ -71,7 +71,10 @@ def quantised_to_fp4(
     block_size: int, scale_format: str | None, layouts: tuple[int | None, ...], given: Sequence[Tensor | None],
     y_out: Tensor | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """`given` are the destinations of the codes, and of the scales in each of `layouts`."""
+    """Runs a norm whose result is stored as FP4 codes.
+
+    `given` are the destinations of the codes, and of the scales in each of `layouts`.
+    """
     input, residual, weight, global_scale = operands
     check_tensors(("input", "global_scale", "y_out"), (input, global_scale, y_out))
     check_choice("block_size", block := whole_number("block_size", block_size), (16, 32))
@@ -96,7 +99,7 @@ def rmsnorm_fp4quant(
     global_scale: Tensor | None = None, eps: float = 1e-6, block_size: int = 16, scale_format: str | None = None,
     is_sf_swizzled_layout: bool = False, enable_pdl: bool | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """(y_fp4, block_scale), where y_fp4 * block_scale / global_scale stands for rmsnorm(input) * weight.
+    """Returns (y_fp4, block_scale), where y_fp4 * block_scale / global_scale stands for rmsnorm(input) * weight.
 
     Blocks of 16 have e4m3 scales unless `scale_format` says otherwise, and blocks of 32 "ue8m0": powers of two, as
     bytes. Those ignore `global_scale`.

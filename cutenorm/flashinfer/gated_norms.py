@@ -18,7 +18,7 @@ STREAMS = {"branch": "element", "residual": "element"}
 
 
 def gated_sum(given: Inputs, weight: Node | None, center: Node, alpha: Node, eps: Node) -> Node:
-    """The weight comes before the statistic."""
+    """Builds the steps of a gated residual sum, in which the weight is applied before the statistic is taken."""
     branch = given["branch"] * (weight + center) if weight else given["branch"]
     return steps.fma(steps.rms(branch, eps), given["beta"], alpha * given["residual"])
 
@@ -64,7 +64,9 @@ def gated_residual_next_rmsnorm(
     ffn_input: Tensor | None = None, *, post_weight: Tensor | None = None, post_gain_center: float = 0.0,
     enable_pdl: bool = True, backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(h, rmsnorm(h) * (next_weight + next_gain_center)), where h is `gated_residual_rmsnorm` with `post_weight`."""
+    """Returns (h, rmsnorm(h) * (next_weight + next_gain_center)), where h is `gated_residual_rmsnorm` with
+    `post_weight`.
+    """
     if residual_out is not None or ffn_input is not None:
         check_required(branch=branch, residual=residual)
         residual_out = destination("residual_out", residual_out, branch.shape, residual.dtype, branch)

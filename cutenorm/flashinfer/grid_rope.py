@@ -29,7 +29,7 @@ class Grid(NamedTuple):
 
 
 def angle_tables(grid: Grid, device: torch.device) -> tuple[Tensor, Tensor]:
-    """cos and sin, with a row for each token and a column for each pair."""
+    """Returns cos and sin, with a row for each token and a column for each pair."""
     angles = []
     for axis, (size, channels) in enumerate(zip(grid.sizes, grid.channels, strict=True)):
         pairs, places = (torch.arange(count, dtype=torch.float64, device=device) for count in (channels // 2, size))
@@ -45,13 +45,13 @@ def angle_tables(grid: Grid, device: torch.device) -> tuple[Tensor, Tensor]:
 
 @lru_cache(maxsize=KEPT_TABLES)
 def kept_tables(grid: Grid, device: torch.device, stream: object) -> tuple[Tensor, Tensor]:
-    """Each stream has its own, since only that stream waits for them to be filled."""
+    """Returns cached tables of angles. Each stream has its own, since only that stream waits for them to be filled."""
     with torch.inference_mode(False):
         return angle_tables(grid, device)
 
 
 def tables_for(grid: Grid, qkv: Tensor) -> tuple[Tensor, Tensor]:
-    """A graph makes its own, as it may outlive those that are kept."""
+    """Returns the tables of angles for a call. A graph makes its own, as it may outlive the cached ones."""
     if is_compiling() or not is_plain_call([qkv]) or (qkv.is_cuda and torch.cuda.is_current_stream_capturing()):
         return angle_tables(grid, qkv.device)
     return kept_tables(grid, qkv.device, torch.cuda.current_stream(qkv.device) if qkv.is_cuda else None)
@@ -89,7 +89,7 @@ def fused_qk_rmsnorm_rope(
     output_fp8: bool = False, output_quant_scale: float = 1.0, v_quant_scale: float = 1.0,
     q_out: Tensor | None = None, k_out: Tensor | None = None, v_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """(rope(rmsnorm(q) * q_weight), the same for k, v), each (..., heads, head_dim). FP8 scales multiply."""
+    """Returns (rope(rmsnorm(q) * q_weight), the same for k, v), each (..., heads, head_dim). FP8 scales multiply."""
     check_required(qkv=qkv, q_weight=q_weight, k_weight=k_weight)
     for name, value in (("base", base), ("factor", factor)):
         check_number(name, value, torch.finfo(torch.float32).tiny)

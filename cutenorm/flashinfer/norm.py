@@ -71,7 +71,10 @@ def _add_in_place(input: Tensor, residual: Tensor, weight: Tensor, options: Opti
 
 
 def _quantise(out: Tensor, operands: tuple[Any, ...], scale: Any, options: Options) -> None:
-    """`operands` are the input, the residual, the weight and the bias."""
+    """Runs a norm whose result is stored as codes in `out`.
+
+    `operands` are the input, the residual, the weight and the bias.
+    """
     if isinstance(scale, Tensor) and scale.numel() != 1:
         raise ValueError(f"scale must hold one number, but its shape is {tuple(scale.shape)}")
     if isinstance(scale, Tensor) and scale.is_cpu and not getattr(operands[0], "is_cpu", True):
@@ -85,7 +88,7 @@ def _quantise(out: Tensor, operands: tuple[Any, ...], scale: Any, options: Optio
 
 
 def _required(**tensors: Tensor | None) -> Tensor:
-    """The one tensor that was given, under any of these names."""
+    """Returns the one tensor that was given, under any of these names."""
     given = [tensor for tensor in tensors.values() if tensor is not None]
     if len(given) != 1:
         raise TypeError(f"{' or '.join(tensors)} must be given, as one tensor")
@@ -134,7 +137,7 @@ def layernorm(
     *,
     gemma: Tensor | None = None,
 ) -> Tensor:
-    """(input - mean) / sqrt(var + eps) * gamma + beta. `gemma` is FlashInfer's spelling of `gamma`."""
+    """Returns (input - mean) / sqrt(var + eps) * gamma + beta. `gemma` is FlashInfer's spelling of `gamma`."""
     tensors = (input, None, _required(gamma=gamma, gemma=gemma), _required(beta=beta), None, None)
     return call(describe_norm, _options(eps, None, names=LAYER_NAMES), tensors)[0]
 

@@ -76,12 +76,15 @@ def describe_order(order: Order, given: Sequence[Any]) -> Request:
 
 
 def run(order: Order, *tensors: Tensor | None) -> Sequence[Tensor]:
-    """`tensors` are the operands, and then a destination for every output or for none."""
+    """Runs a recipe. `tensors` are the operands, and then a destination for every output or for none."""
     return call(describe_order, order, tensors)
 
 
 def destination(name: str, given: Tensor | None, shape: Sequence[int], dtype: torch.dtype, beside: Tensor) -> Tensor:
-    """A new tensor, or the given one as the kernel writes it. Codes and scales may come as plain bytes or words."""
+    """Returns a new tensor, or the given one as the kernel writes it.
+
+    Codes and scales may come as plain bytes or words.
+    """
     if given is None:
         return beside.new_empty(shape, dtype=dtype)
     check_tensors([name], [given])

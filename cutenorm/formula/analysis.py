@@ -11,13 +11,16 @@ from .steps import BLOCK_PEAKS, STEPS
 
 @cache
 def depth(value: Node) -> int:
-    """How many reductions, one after another, lead to it."""
+    """Returns how many reductions, one after another, lead to a value."""
     return max(map(depth, value.inputs), default=0) + value.reduces
 
 
 @cache
 def exchanges(formula: Formula) -> list[list[Node]]:
-    """The reductions, in groups that share one exchange between a row's threads, in the order that they can run."""
+    """Returns the reductions in rounds, in the order that those can run.
+
+    A round's reductions share one exchange between a row's threads.
+    """
     groups: dict[tuple[object, ...], list[Node]] = {}
     for each in sorted((each for each in formula.nodes if each.reduces), key=depth):
         merge = STEPS[each.step].merge
@@ -27,19 +30,22 @@ def exchanges(formula: Formula) -> list[list[Node]]:
 
 @cache
 def pairings(formula: Formula) -> list[Pairing]:
-    """Of its rotations."""
+    """Returns the pairings of a formula's rotations."""
     return list(dict.fromkeys(Pairing.of(each) for each in formula.nodes if each.step == "rotate"))
 
 
 @cache
 def looked_up(formula: Formula) -> set[Node]:
-    """The tables whose rows an index picks. Their last axis but one lines up with none of the rows' axes."""
+    """Returns the tables whose rows an index picks. Their last axis but one lines up with none of the rows' axes."""
     return {each.inputs[0] for each in formula.nodes if each.step == "look_up"}
 
 
 @cache
 def widest_block(formula: Formula) -> int:
-    """Of columns that share a scale, or 1. The width must be a multiple of it, and it must lie within one warp."""
+    """Returns the most columns that share a scale, or 1.
+
+    The width must be a multiple of it, and such a block must lie within one warp.
+    """
     used = {each.step for each in formula.nodes}
     sizes = [size for size, step in BLOCK_PEAKS.items() if step.name in used]
     sizes += [output.block_size for output in formula.outputs if output.extent == "block"]
@@ -47,7 +53,10 @@ def widest_block(formula: Formula) -> int:
 
 
 def is_zero_outside(value: Node, missing_row: bool = False) -> bool:
-    """Whether it needs no mask past the end of a row, or in a row past the last one. Loads give zeros there."""
+    """Tests whether a value needs no mask past the end of a row, or in a row past the last one.
+
+    Loads give zeros there.
+    """
     zero, finite = dict[Node, bool](), dict[Node, bool]()
     for each in ancestors([value]):
         step = STEPS.get(each.step)
@@ -60,7 +69,9 @@ def is_zero_outside(value: Node, missing_row: bool = False) -> bool:
 
 
 def row_dtype(formula: Formula) -> str:
-    """Sixteen bytes of it make a vector: that of the first reduced row as it is stored, or else of the first stream."""
+    """Returns the dtype that sets the vector width: that of the first reduced row as it is stored, or else that of the
+    first full-size operand.
+    """
     stored = {output.node: output.dtype for output in formula.outputs if output.dtype in KERNEL_FLOATS}
     value = next((each.inputs[0] for each in formula.nodes if each.reduces and not formula.is_gradient), None)
     while value is not None and value.is_wide:

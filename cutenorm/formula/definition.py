@@ -75,7 +75,7 @@ class Formula:
         return parts
 
     def in_second_part(self, value: Node) -> bool:
-        """For an operand, or a node of the expanded formula."""
+        """Tests whether an operand, or a node of the expanded formula, belongs to the second part."""
         return len(self.parts) > 1 and value in self.parts[1].formula.expanded.nodes
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Formula":
@@ -87,13 +87,15 @@ class Formula:
         return self.with_nodes(expanded(output.node for output in self.outputs))
 
     def stores_exactly(self, output: Output) -> bool:
-        """Whether reading the output back gives the value that later steps saw."""
+        """Tests whether reading the output back gives the value that later steps saw."""
         whole = output.spans is None and output.extent == ("element" if output.node.is_wide else "row")
         return whole and holds_exactly(output.dtype, output.node.dtype or self.working_dtype)
 
     @cached_property
     def anonymous(self) -> "Formula":
-        """As a kernel sees it, so that formulas which differ only in names and output layouts share their kernels."""
+        """Returns the formula as a kernel sees it, so that formulas which differ only in names and output layouts share
+        their kernels.
+        """
         operands = [operand(f"in{index}", each.step, str(each.dtype)) for index, each in enumerate(self.operands)]
         numbers = [number(f"number{index}") for index in range(len(self.numbers))]
         renamed = dict(zip((*self.operands, *self.numbers), (*operands, *numbers), strict=True))

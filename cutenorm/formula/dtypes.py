@@ -18,5 +18,5 @@ def dtype_name(dtype: object) -> str:
 
 
 def holds_exactly(wide: str, narrow: str | None) -> bool:
-    """Whether every value of `narrow` is one of `wide`."""
+    """Tests whether every value of `narrow` is one of `wide`."""
     return narrow is not None and (narrow == wide or ITEMSIZE[narrow] < ITEMSIZE[wide])

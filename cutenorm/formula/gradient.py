@@ -16,7 +16,7 @@ Wanted = tuple[tuple[bool, ...] | None, ...]
 
 
 def varying(roots: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
-    """The nodes through which a gradient reaches one of `sources`."""
+    """Returns the nodes through which a gradient reaches one of `sources`."""
     found = set(sources)
     for each in ancestors(roots):
         if not found.isdisjoint(each.inputs) and STEPS[each.step].derivative is not constant:
@@ -25,7 +25,9 @@ def varying(roots: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
 
 
 def reverse_mode(seeds: Sequence[tuple[Node, Node]], sources: Sequence[Node]) -> dict[Node, Node]:
-    """From (a value, its gradient) pairs to the gradient of each source that they reach, not yet summed over rows."""
+    """Takes (a value, its gradient) pairs, and returns the gradient of each source that they reach, not yet summed over
+    rows.
+    """
     roots = expanded((value for value, _ in seeds), keep_derivatives=True)
     live = varying(roots, sources)
     # Keyed by (the node, whether the term still has to be summed over the columns), so that each node needs one sum.
@@ -52,7 +54,10 @@ def reverse_mode(seeds: Sequence[tuple[Node, Node]], sources: Sequence[Node]) ->
 
 
 def unused_name(name: str, formula: Formula) -> str:
-    """A higher derivative meets the names that the one before it made."""
+    """Returns a name that the formula does not use yet.
+
+    A higher derivative meets the names that the one before it made.
+    """
     return unused_name(f"{name}'", formula) if any(each.name == name for each in formula.operands) else name
 
 
@@ -67,7 +72,10 @@ def leaves(roots: Iterable[Node], known: Mapping[Node, object] | set[Node]) -> l
 
 @dataclass(frozen=True)
 class BackwardPass:
-    """Its tensors are counted through the saved ones and then the incoming gradients, absent ones included."""
+    """The formula of a backward pass, and where its operands come from.
+
+    Its tensors are counted through the saved ones and then the incoming gradients, absent ones included.
+    """
 
     formula: Formula | None  # None if there is nothing to compute
     operands: tuple[int, ...]  # which tensors the formula reads
@@ -82,7 +90,10 @@ def backward_pass(
     saved: Mapping[Node, Node],
     tensors: Sequence[Node | None],
 ) -> BackwardPass:
-    """`saved` gives the operand that stands for each saved value, and `tensors` all operands that could be read."""
+    """Builds a backward pass.
+
+    `saved` gives the operand that stands for each saved value, and `tensors` all operands that could be read.
+    """
     values = dict(zip(gradients, substituted(gradients.values(), saved), strict=True))
     outputs: dict[tuple[object, ...], Output] = {}
     results: list[int | None] = []
@@ -145,8 +156,10 @@ class Derivation:
         )
 
     def cheapest_values(self, needed: list[Node]) -> tuple[dict[Node, int], int]:
-        """The inputs and outputs from which all else follows with the fewest bytes, each with its index among them; and
-        those bytes for one element."""
+        """Returns the inputs and outputs from which all else follows with the fewest bytes.
+
+        Each comes with its index among them, and the bytes for one element follow.
+        """
         formula, reached = self.formula, set(ancestors(needed))
         inputs = {each: index for index, each in enumerate(formula.operands)}
         stored = {
@@ -178,7 +191,7 @@ class Derivation:
         return dict(sorted(found.items(), key=lambda item: (item[0].step in BROADCASTS[1:], item[1]))), cost(best)
 
     def row_statistics(self, needed: list[Node]) -> list[Node]:
-        """The fewest per-row values of the forward that spare the backward every one of its reductions."""
+        """Returns the fewest per-row values of the forward that spare the backward every one of its reductions."""
         forward, after_reduction = set(self.formula.expanded.nodes), set[Node]()
         for each in self.formula.expanded.nodes:
             if not each.is_wide and (each.reduces or not after_reduction.isdisjoint(each.inputs)):
@@ -196,7 +209,7 @@ class Derivation:
 
     @cached_property
     def forward(self) -> Formula:
-        """The formula, with the statistics as further outputs where they are not among its own."""
+        """Returns the formula, with the statistics as further outputs where they are not among its own."""
         extra = [each for each in self.statistics if self.holder(self.formula, each) is None]
         dtype = self.formula.working_dtype
         outputs = [
@@ -214,12 +227,15 @@ class Derivation:
 
     @cached_property
     def saved(self) -> list[int]:
-        """What the backward needs, counted through the forward's operands and then its outputs."""
+        """Returns the indices of the tensors that the backward needs, counted through the forward's operands and then
+        its outputs.
+        """
         statistics = (self.holder(self.forward, each) for each in self.statistics)
         return [*self.values.values(), *(index for index in statistics if index is not None)]
 
     def backward(self, incoming: Sequence[bool], needed: Sequence[bool], recompute: bool) -> BackwardPass:
-        """From gradients of the outputs that `incoming` marks to those of the operands that `needed` marks.
+        """Returns the backward pass from gradients of the outputs that `incoming` marks to those of the operands that
+        `needed` marks.
 
         Saved statistics are constants to autograd, so a backward that will itself be differentiated recomputes them.
         """
@@ -243,7 +259,9 @@ class Derivation:
 
 @lru_cache(maxsize=1024)
 def derive(formula: Formula, wanted: Wanted) -> Derivation:
-    """With a norm's rounded input as one more output, where that saves memory and moves no more bytes in all.
+    """Derives a formula's gradients.
+
+    A norm's rounded input becomes one more output where that saves memory and moves no more bytes in all.
 
     A post-norm then saves its sum, and not the two tensors that it adds.
     """

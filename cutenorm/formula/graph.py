@@ -60,7 +60,7 @@ def operand(name: str, broadcast: str, dtype: str) -> Node:
 
 
 def number(name: str) -> Node:
-    """A float that is passed at each launch, so that a new value compiles nothing."""
+    """Returns the node of a float that is passed at each launch, so that a new value compiles nothing."""
     return node("number", name=name)
 
 
@@ -69,7 +69,7 @@ def literal(value: float) -> Node:
 
 
 def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
-    """The roots and all that they need, inputs first. The walk does not look behind a node that is `known`."""
+    """Returns the roots and all that they need, inputs first. The walk does not look behind a node that is `known`."""
     found: dict[Node, None] = {}
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:

@@ -12,12 +12,12 @@ from .steps import fma
 
 @cache
 def varies(value: Node) -> bool:
-    """From pixel to pixel."""
+    """Tests whether a value differs from pixel to pixel."""
     return value.step == "element" or (not value.reduces and any(map(varies, value.inputs)))
 
 
 def factored(value: Node) -> tuple[Node, Node | None]:
-    """Of a hoisted value: its part that varies, and its constant factor."""
+    """Splits a hoisted value into its part that varies and its constant factor."""
     if value.step == "multiply" and varies(value) and not varies(value.inputs[1]):
         return value.inputs[0], value.inputs[1]
     return value, None
@@ -51,7 +51,7 @@ def hoisted(value: Node) -> Node:
 
 
 def multiplied_out(value: Node) -> Node:
-    """A hoisted value, with its factor inside the multiply-adds that it scales, if they all have a constant one."""
+    """Moves a hoisted value's factor inside the multiply-adds that it scales, if they all have a constant one."""
     term, factor = factored(value)
     chain = []
     while factor and term.step == "fma" and varies(term) and not varies(term.inputs[1]):

@@ -15,7 +15,7 @@ class Pairing(NamedTuple):
 
     @staticmethod
     def of(step: Node) -> "Pairing":
-        """From a step's last inputs, which are literals."""
+        """Reads a pairing from a step's last inputs, which are literals."""
         return Pairing(*(int(float(each.name)) for each in step.inputs[-len(Pairing._fields) :]))
 
     @property
@@ -28,20 +28,20 @@ class Pairing(NamedTuple):
         return 1 if self.adjacent else self.size // 2
 
     def keeps_whole(self, columns: int) -> bool:
-        """Whether each aligned run of that many columns rotates as one, and has its partners in one such run."""
+        """Tests whether each aligned run of that many columns rotates as one, and has its partners in one such run."""
         return all(
             edge % columns == 0 for edge in (self.head, self.start, self.size if self.adjacent else self.distance)
         )
 
     def place(self, column: Any) -> Any:
-        """Among the columns that rotate. It is `size` or more for the others."""
+        """Returns a column's position among those that rotate. It is `size` or more for the others."""
         return (column + (self.head - self.start if self.start else 0)) % self.head
 
     def rotates(self, column: Any) -> Any:
         return self.size == self.head or self.place(column) < self.size
 
     def leads(self, column: Any) -> Any:
-        """Whether it is the first of its pair."""
+        """Tests whether a column is the first of its pair."""
         return self.place(column) % 2 == 0 if self.adjacent else self.place(column) < self.distance
 
     def pair(self, column: Any) -> Any:

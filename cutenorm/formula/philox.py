@@ -14,7 +14,7 @@ WORD = 0xFFFFFFFF
 
 
 def philox(counter: Any, key: tuple[Any, Any], narrow: Callable[[Any], Any], widen: Callable[[Any], Any]) -> list[Any]:
-    """Four words. `narrow` keeps the low 32 bits of a number, and `widen` makes room for 64."""
+    """Returns four random words. `narrow` keeps the low 32 bits of a number, and `widen` makes room for 64."""
     words = [counter, *[narrow(0)] * 3]
     for step in range(ROUNDS):
         first, second = (widen(word) * widen(each) for word, each in zip(words[::2], MULTIPLIERS, strict=True))
@@ -29,12 +29,12 @@ def philox(counter: Any, key: tuple[Any, Any], narrow: Callable[[Any], Any], wid
 
 
 def threshold_and_scale(p: float) -> tuple[float, float]:
-    """The least 16 bits that keep an element, and what kept ones are multiplied by."""
+    """Returns the least 16 bits that keep an element, and what kept ones are multiplied by."""
     return (p * LEVELS + 0.5) // 1, 1 / (1 - p) if p < 1 else 0.0
 
 
 def dropout_in_torch(a: Any, first_key: Any, second_key: Any, threshold: Any) -> Any:
-    """The keys are fp32 numbers, of which only the bits count."""
+    """Applies the kernels' dropout mask with torch's ops. The keys are fp32 numbers, of which only the bits count."""
     columns = a.new_ones(a.shape[-1]).long().cumsum(0) - 1
     first, second = (key.float().view(columns.int().dtype).long() & WORD for key in (first_key, second_key))
     words = philox(columns // COLUMNS, (first, second), lambda word: word & WORD, lambda word: word)

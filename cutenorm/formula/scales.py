@@ -35,7 +35,10 @@ class Scheme(NamedTuple):
 
 
 def codes_and_scales(name: str, y: Node, scheme: Scheme, given: Node, bound: Node | None = None) -> tuple[Node, Output]:
-    """`given` is the static scale, the least peak of an fp32 scale, or NVFP4's global scale. `bound` caps a peak."""
+    """Builds the outputs that store y as codes and scales.
+
+    `given` is the static scale, the least peak of an fp32 scale, or NVFP4's global scale. `bound` caps a peak.
+    """
     usual = FORMATS[scheme.scaling]
     largest, block = CODE_MAX[scheme.dtype or usual.codes[0]], scheme.block or usual.block
     if scheme.scaling in ("number", "tensor"):
@@ -62,7 +65,7 @@ def padded_to(count: int, multiple: int) -> int:
 
 
 def scales_shape(shape: Sequence[int], block: int, swizzled: int | None) -> tuple[int, ...]:
-    """For the blocks of a tensor of that shape."""
+    """Returns the shape of the scales for the blocks of a tensor of that shape."""
     leading, blocks = tuple(shape[:-1]), shape[-1] // block
     if swizzled is None:
         return *leading, blocks

@@ -19,7 +19,10 @@ ACTIVATIONS: list[str] = []
 
 @dataclass(frozen=True)
 class Step:
-    """Either `dsl` and `torch` compute it, or `definition` writes it in other steps."""
+    """One kind of operation in a formula.
+
+    Either `dsl` and `torch` compute it, or `definition` writes it in other steps.
+    """
 
     name: str
     arity: int
@@ -64,7 +67,7 @@ def first(zeros: Iterable[bool]) -> bool:
 
 
 def mean_in_float64(rows: Any) -> Any:
-    """So that of a constant row is exact, and cannot overflow."""
+    """Takes each row's mean in float64, so that the mean of a constant row is exact and cannot overflow."""
     return rows.double().mean(-1, keepdim=True).to(rows.dtype)
 
 
@@ -80,7 +83,10 @@ def block_peak_step(size: int) -> Step:
 
 
 def power_of_two_scale_in_torch(peak: Any, largest: Any) -> Any:
-    """In float64, the quotient of two fp32 numbers is a power of two only if it is one exactly."""
+    """Computes the step `power_of_two_scale` with torch's ops.
+
+    In float64, the quotient of two fp32 numbers is a power of two only if it is one exactly.
+    """
     fraction, exponent = (peak.double().clamp(max=2.0**128) / largest).clamp(min=2.0**-127).frexp()
     return (exponent - (fraction == 0.5).int()).double().exp2().to(peak.dtype).where(peak == peak, peak)
 
@@ -110,7 +116,7 @@ def affine(value: Node, weight: Node | None, bias: Node | None) -> Node:
 
 
 def expanded(roots: Iterable[Node], keep_derivatives: bool = False) -> list[Node]:
-    """With definitions in place of the steps that have one."""
+    """Returns the roots with each step that has a definition replaced by that definition."""
 
     def rule(each: Node) -> Node:
         step = STEPS.get(each.step)

@@ -54,7 +54,7 @@ def one_of(value: str, allowed: Collection[str], what: str) -> str:
 
 
 def check_tables(step: Step, inputs: Sequence[Node]) -> None:
-    """Kernels make addresses from these steps' inputs."""
+    """Checks the inputs of a step that reads a table, because kernels make addresses from them."""
     kinds = tuple(each.step for each in inputs)
     takers: dict[str, list[tuple[str, ...]]] = {"look_up": [("table", "index")], "angles": [("table",), ("look_up",)]}
     allowed = takers.get(step.name, [()])

@@ -43,7 +43,10 @@ class Build:
 def launch(
     variant: Constexpr[Variant], shared: Constexpr[SharedMemory], grid: tuple[Int32, ...], values: tuple[Numeric, ...]
 ) -> None:
-    """This host function never runs. Its grid must be a run-time value, or the block index is folded to a constant."""
+    """Gives the compiler a launch to compile; it never runs.
+
+    Its grid must be a run-time value, or the block index is folded to a constant.
+    """
     KERNELS[variant.spec.kernel](variant, shared, values).launch(
         grid=list(grid),
         block=[variant.threads, 1, 1],

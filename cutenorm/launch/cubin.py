@@ -13,7 +13,9 @@ class Cubin:
     cuda_major: int  # of the compiler, and so of the oldest driver that loads it
 
     def to_bytes(self) -> bytes:
-        """Three parts, separated by newlines: the SHA-256 of the rest, a JSON header, the image."""
+        """Returns the cubin as it is stored: the SHA-256 of the rest, a JSON header and the image, separated by
+        newlines.
+        """
         header = {"symbol": self.symbol, "shared_memory": self.shared_memory, "cuda_major": self.cuda_major}
         body = json.dumps(header).encode() + b"\n" + self.image
         return hashlib.sha256(body).hexdigest().encode() + b"\n" + body

@@ -23,14 +23,19 @@ def checked(result: tuple[Any, ...], doing: str) -> Any:
 
 
 def ensure_context(device_index: int) -> None:
-    """A thread in which torch has not yet called CUDA has no current context."""
+    """Makes the device's primary context current if the thread has none.
+
+    A thread in which torch has not yet called CUDA has no current context.
+    """
     if not int(checked(cuda.cuCtxGetCurrent(), "reading the context")):
         device = checked(cuda.cuDeviceGet(device_index), "finding the device")
         checked(cuda.cuCtxSetCurrent(checked(cuda.cuDevicePrimaryCtxRetain(device), "making a context")), "setting it")
 
 
 def capture_tail(stream: int) -> tuple[int, ...] | None:
-    """If the stream is being captured: the capture, and the nodes that its next launch will follow."""
+    """Returns a stream's capture and the nodes that its next launch will follow, or None if it is not
+    being captured.
+    """
     result = cuda.cuStreamGetCaptureInfo(stream)
     if checked(result, "asking about a stream") != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
         return None
@@ -59,7 +64,10 @@ class Kernel:
         checked(cuda.cuFuncSetAttribute(self.function, limit, most_shared_memory), "allowing shared memory")
 
     def configuration(self, dependent: bool, shared_memory: int) -> Any:
-        """Each block gets what the kernel needs, or `shared_memory` bytes if that is more."""
+        """Returns a launch configuration.
+
+        Each block gets the shared memory that the kernel needs, or `shared_memory` bytes if that is more.
+        """
         attributes = []
         if dependent:
             attribute = cuda.CUlaunchAttribute()
@@ -80,7 +88,7 @@ class Kernel:
         return config
 
     def resident_clusters(self, multiprocessors: int, shared_memory: int) -> int:
-        """How many clusters (blocks, where there are none) can run at once."""
+        """Returns how many clusters (blocks, where there are none) can run at once."""
         config = self.configuration(False, shared_memory)
         if self.cluster > 1:
             return checked(cuda.cuOccupancyMaxActiveClusters(self.function, config), "asking for the occupancy")
@@ -105,11 +113,11 @@ class Launcher:
 
     @property
     def uncaptured(self) -> "Launcher":
-        """The one for the default stream, which cannot be captured."""
+        """Returns the launcher for the default stream, which cannot be captured."""
         return self
 
     def launch(self, addresses: Sequence[int], setting: Sequence[float], stream: int) -> None:
-        """`setting` is the grid's two sizes, and then the other parameters."""
+        """Launches the kernel. `setting` is the grid's two sizes, and then the other parameters."""
         if setting is not self.setting:
             self.config.gridDimX, self.config.gridDimY, *values = self.setting = setting
             self.pack_values(*values)

@@ -50,7 +50,10 @@ def unrolled_run(
     outputs: Sequence[int],
     launches: Sequence[tuple[Launcher | SelectiveLauncher, Sequence[int]]],
 ) -> Run:
-    """Tensors are counted through the given ones and then the allocated ones. A launch comes with those it takes."""
+    """Writes the function that allocates a plan's outputs and launches its kernels.
+
+    Tensors are counted through the given ones and then the allocated ones. A launch comes with those it takes.
+    """
     given = range(len(misalignments))
     made, steps = range(len(given), len(given) + allocations), range(len(launches))
     source = SOURCE.format(
@@ -75,7 +78,9 @@ def unrolled_run(
 
 @cache
 def present_picker(present: tuple[bool, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """From a call's arguments to those that `present` marks; or to nothing, if one of the others is not None."""
+    """Writes a function that returns those of a call's arguments that `present` marks, or nothing if one of the others
+    is not None.
+    """
     if all(present):
         return tuple
     picked = "".join(f"given[{index}], " for index, flag in enumerate(present) if flag)

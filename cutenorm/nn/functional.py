@@ -35,7 +35,7 @@ def is_exporting_to_onnx() -> bool:
 
 
 def is_for_torch(input: Tensor) -> bool:
-    """Whether a tracer or an exporter that cannot hold our ops is at work, or the input is nested."""
+    """Tests whether a tracer or an exporter that cannot hold our ops is at work, or the input is nested."""
     if not isinstance(input, Tensor):
         return isinstance(input, torch.fx.Proxy)
     return input.is_nested or (is_exporting_to_onnx() if is_compiling() else torch.jit.is_tracing())

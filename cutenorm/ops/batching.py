@@ -32,7 +32,10 @@ def as_more_samples(
     formula: Formula,
     numbers: Any,
 ) -> tuple[list[Tensor], list[int | None]]:
-    """For groups of channels, which have one leading axis. Each sample gets its own parameters, and their sums."""
+    """Batches a GroupNorm by treating the batch as more samples, since it has one leading axis.
+
+    Each sample gets its own parameters, and their sums.
+    """
     moved = [
         each.expand(size, *each.shape) if axis is None else each.movedim(axis, 0)
         for each, axis in zip(operands, axes, strict=True)
@@ -79,7 +82,10 @@ def evaluate_batch(
 
 
 def older_vmap_kernel(rule: Callable[..., Any]) -> Callable[..., list[Tensor]]:
-    """For the vmap that autograd itself uses. A tensor that lacks a level grows an axis of the size given for it."""
+    """Adapts a batching rule to the vmap that autograd itself uses.
+
+    A tensor that lacks a level grows an axis of the size given for it.
+    """
 
     def kernel(operands: Sequence[Tensor], *rest: Any) -> list[Tensor]:
         for level in reversed(range(MOST_LEVELS)):

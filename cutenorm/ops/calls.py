@@ -87,7 +87,7 @@ class CallPlan:
 
 
 def call(describe: Describe, options: Hashable, given: Sequence[Any]) -> Sequence[Tensor]:
-    """The formula's outputs. Any destinations follow the operands in `given`.
+    """Runs a formula and returns its outputs. Any destinations follow the operands in `given`.
 
     A repeated call finds a shortcut by its shape. One with another row count finds a CallPlan, which works out the
     new sizes; the second time, that makes a shortcut. So `describe` must give the same for all calls that a plan holds
@@ -210,7 +210,10 @@ class DispatchedNorm(Function):
 
 
 def differentiate(operation: Evaluation, operands: Sequence[Tensor]) -> list[Tensor]:
-    """Under torch.func a tensor does not show whether an outer transform will want its gradient."""
+    """Runs a formula under autograd.
+
+    Under torch.func a tensor does not show whether an outer transform will want its gradient.
+    """
     training = training_of(operation, operands, every_operand=transforms_active())
     return list(DispatchedNorm.apply(training, *operands)[: training.returned])
 

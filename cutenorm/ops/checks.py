@@ -16,11 +16,14 @@ LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
 class ShapeError(ValueError, RuntimeError):
-    """torch raises RuntimeError for a wrong shape, so code that catches that keeps working with the drop-ins."""
+    """A tensor has a wrong shape.
+
+    torch raises RuntimeError for a wrong shape, so code that catches that keeps working with the drop-ins.
+    """
 
 
 def concrete(value: Any) -> Any:
-    """A number that a tracer has made symbolic is tied to its value."""
+    """Returns a plain number, and ties one that a tracer has made symbolic to its value."""
     if is_dynamo_compiling() or isinstance(value, torch.SymInt | torch.SymFloat):
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -43,12 +46,12 @@ def is_one(size: int) -> bool:
 
 
 def may_match(first: int, second: int) -> bool:
-    """Sizes that depend on data pass, and are compared again when the op runs."""
+    """Tests whether two sizes can be equal. Sizes that depend on data pass, and are compared again when the op runs."""
     return holds(first == second, if_unknown=True)
 
 
 def float_dtypes(x: Tensor) -> tuple[torch.dtype, ...]:
-    """The CPU implementation also takes float64, for gradcheck."""
+    """Returns the float dtypes that x's device takes. The CPU implementation also takes float64, for gradcheck."""
     return FLOATS if x.is_cuda else (*FLOATS, torch.float64)
 
 
@@ -76,7 +79,7 @@ def whole_number(name: str, value: Any) -> int:
 
 
 def check_tensors(names: Sequence[str], values: Sequence[object]) -> None:
-    """The first is required, and the others may be None."""
+    """Checks that the values are tensors. The first is required, and the others may be None."""
     for index, value in enumerate(values):
         if value is None and index:
             continue
@@ -107,7 +110,10 @@ def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 
 
 def check_broadcasts(name: str, shape: Sequence[int], x_name: str, x_shape: Sequence[int], dim: int = -1) -> None:
-    """A parameter of one axis lies along `dim`, and one with more lines up with x."""
+    """Checks that a parameter broadcasts against x.
+
+    A parameter of one axis lies along `dim`, and one with more lines up with x.
+    """
     if len(shape) == 1:
         fits = shape[0] == x_shape[dim]
     else:

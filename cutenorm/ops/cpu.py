@@ -34,7 +34,10 @@ def node_values(formula: Formula, inputs: Sequence[Tensor], numbers: Sequence[fl
 
 
 def packed_fp4(values: Tensor) -> Tensor:
-    """The steps between e2m1's magnitudes are 1/2 up to 2, then 1 up to 4, then 2. Each count of them ties to even."""
+    """Rounds values to FP4, and packs two codes into each byte.
+
+    The steps between e2m1's magnitudes are 1/2 up to 2, then 1 up to 4, then 2. Each count of them ties to even.
+    """
     size = values.abs().nan_to_num(0.0)
     codes = (2 * size).round().minimum(size.round() + 2).minimum((size / 2).round() + 4).clamp(max=7)
     codes = (codes + 8 * values.signbit()).to(torch.uint8)

@@ -26,7 +26,7 @@ def memory_holds_values(tensor: Tensor) -> bool:
 
 
 def is_plain_call(tensors: Sequence[Tensor]) -> bool:
-    """True for ordinary tensors, while nothing records or transforms ops."""
+    """Tests whether all the tensors are ordinary ones, and nothing records or transforms ops."""
     return (
         torch_private.CAN_SKIP_DISPATCHER
         and PLAIN_TYPES.issuperset(map(type, tensors))
@@ -40,7 +40,10 @@ def only_device_remains(keys: Any) -> bool:
 
 
 def needs_autograd(tensors: Sequence[Tensor]) -> bool:
-    """Forward mode counts, so that a tangent raises an error where it would otherwise be dropped."""
+    """Tests whether a call needs autograd.
+
+    Forward mode counts, so that a tangent raises an error where it would otherwise be dropped.
+    """
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor.requires_grad:

@@ -5,7 +5,10 @@ from torch import Tensor
 
 
 def draw_keys(x: Tensor, dim: int = -1) -> tuple[Tensor, ...]:
-    """Two for each row of x along `dim`, with 24 random bits each. They are sharded or batched as x is."""
+    """Draws two dropout keys for each row of x along `dim`, with 24 random bits each.
+
+    They are sharded or batched as x is.
+    """
     first_column = x.detach().narrow(dim, 0, 1)
     both = first_column.expand(2, *first_column.shape)
     return torch.rand_like(both, dtype=torch.float32, memory_format=torch.contiguous_format).unbind()

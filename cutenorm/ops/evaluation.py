@@ -201,5 +201,5 @@ class Evaluation(Operation):
 def evaluation(
     dependent_launch: int, formula: str, numbers: tuple[float, ...], checks_overlap: bool = True
 ) -> Evaluation:
-    """One object for each request, since plans are found by it."""
+    """Returns the one `Evaluation` of a request, by whose identity its plans are found."""
     return Evaluation(Request(dependent_launch, formula, tuple(map(float, numbers))), checks_overlap)

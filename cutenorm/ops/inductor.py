@@ -29,7 +29,10 @@ VIEW_OF_A_START = re.compile(r"^reinterpret_tensor\((\w+), [\d(), ]*, 0\)$")
 
 
 def add_source_to_cache_keys() -> None:
-    """torch's caches see a graph's ops but not the Python behind them, which an upgrade of cutenorm may change."""
+    """Adds the hash of cutenorm's source to the keys of torch's caches.
+
+    torch's caches see a graph's ops but not the Python behind them, which an upgrade of cutenorm may change.
+    """
     config = inductor("config:")
     hashes = getattr(config, "unsafe_marked_cacheable_functions", None)
     if hashes is not None and "cutenorm" not in hashes:  # each thread has its own
@@ -44,7 +47,7 @@ def static_layouts(tensors: Sequence[Any]) -> list[Layout] | None:
 
 
 def written_call(wrapper: Any, operation: str, tensors: Sequence[Any], checks_overlap: bool) -> str:
-    """The wrapper is cached on disk, so it defines all that it calls."""
+    """Writes a call into Inductor's wrapper. The wrapper is cached on disk, so it defines all that it calls."""
     references, layouts = [each.codegen_reference() for each in tensors], static_layouts(tensors)
     maker = f"for_layouts({operation}, {layouts})" if layouts else f"for_any_layouts({operation})"
     if layouts and not checks_overlap:  # a launch reads nothing but addresses, and each view takes a microsecond
@@ -134,7 +137,10 @@ def define_lowerings(parts: Any) -> None:
         parts.V.graph.operations[-1].codegen_unbacked_symbol_defs = lambda wrapper: None
 
     def results_of_op(operands: Any, examples: Any, *request: Any) -> list[Any]:
-        """The results are destinations, because torch 2.13's C++ wrapper crashes on a list of one result."""
+        """Lowers a call to an op, for the wrappers that cannot call Python.
+
+        The results are destinations, because torch 2.13's C++ wrapper crashes on a list of one result.
+        """
         results = [
             parts.empty_strided(
                 *map(parts.convert_shape_to_inductor, (each.shape, each.stride())), dtype=each.dtype, device=each.device

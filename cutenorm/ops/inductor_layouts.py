@@ -14,7 +14,7 @@ CHANNELS_LAST_ORDER = (3, 0, 2, 1)
 def chosen_layouts(
     parts: Any, formula: Formula, operands: Sequence[Any], results: Sequence[Any]
 ) -> tuple[list[Any], list[tuple[Any, Order | None]]]:
-    """The operands in memory, and each example of a result with the order that it gets in place of its own.
+    """Returns the operands in memory, and each example of a result with the order that it gets in place of its own.
 
     The kernels take any strides, so nothing that is in memory already is copied. Whatever lay as the first stream does
     in eager torch lies as it does here.

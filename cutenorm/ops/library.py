@@ -70,7 +70,7 @@ def define(
 
 
 def define_composite(name: str, signature: str, function: Callable[..., Any]) -> None:
-    """An op that is written in terms of the ones above, and so inherits all of their rules."""
+    """Defines an op in terms of the ones above, so that it inherits all of their rules."""
     library.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
     # torch.func must see the autograd.Function before the op reaches the dispatcher's own transforms.
     for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode", "Batched"):

@@ -50,7 +50,7 @@ def output_placement(output: Output, axis: int, rank: int) -> Placement:
 
 
 def by_samples(formula: Formula, operands: list[Any]) -> Strategy:
-    """For groups of channels, whose operands line up at their first axis."""
+    """Shards a GroupNorm by its samples, since its operands line up at their first axis."""
     outputs = [
         Shard(0) if each.spans is None or (len(each.spans) > 1 and each.spans[0]) else Partial()
         for each in formula.outputs

@@ -15,7 +15,7 @@ from .evaluation import WHERE_IT_PAYS, Evaluation, evaluation
 
 
 def picker(indices: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
-    """itemgetter, but it gives a sequence for one index or none too."""
+    """Works as `itemgetter` does, but gives a sequence for one index or none too."""
     if len(indices) > 1:
         return itemgetter(*indices)
     return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))

@@ -59,7 +59,7 @@ class Transpose(Function):
 
 
 def transpose(x: Tensor) -> Tensor:
-    """x.mT.contiguous(), always in new memory, for dtypes of 1, 2 and 4 bytes."""
+    """Returns x.mT.contiguous(), always in new memory, for dtypes of 1, 2 and 4 bytes."""
     check_tensors(["x"], [x])
     if is_dynamo_compiling():
         return ops.transpose.default(x)

@@ -48,7 +48,7 @@ class PatchedForward(Caller):
         self.function = function
 
     def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """The module is the first of the arguments."""
+        """Runs the module's forward. The module is the first of the arguments."""
         if tracing_threads and is_tracing():
             return self.function(*arguments, **keywords)
         try:

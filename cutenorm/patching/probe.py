@@ -54,7 +54,7 @@ def guesses(module: nn.Module) -> Iterator[Guess]:
 
 
 def tensor_counts(forward: Any) -> list[int]:
-    """How many tensors a call may pass: x, and perhaps a gate or a residual."""
+    """Returns how many tensors a call may pass: x, and perhaps a gate or a residual."""
     parameters = [each for each in inspect.signature(forward).parameters.values() if each.kind < each.VAR_POSITIONAL]
     required = max(1, sum(each.default is each.empty for each in parameters) - 1)
     return [required + 1, required] if len(parameters) > required + 1 else [required]

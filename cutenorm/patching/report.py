@@ -16,7 +16,10 @@ class Entry:
 
 @dataclass
 class Report:
-    """Prints as a table. Modules that neither are norms nor are named like one are only counted."""
+    """The report that `patch` returns, which prints as a table.
+
+    Modules that neither are norms nor are named like one are only counted.
+    """
 
     entries: list[Entry] = field(default_factory=list)
     other_modules: int = 0

@@ -21,7 +21,7 @@ Skip = str | type | nn.Module
 
 @cache
 def children_read_directly(parent: type) -> set[str]:
-    """The attributes whose weight or bias a class's methods use, as a fused fast path does."""
+    """Returns the attributes whose weight or bias a class's methods use, as a fused fast path does."""
     found = set()
     for name, method in inspect.getmembers(parent, inspect.isfunction):
         if "init" not in name and not hasattr(nn.Module, name) or name == "forward":

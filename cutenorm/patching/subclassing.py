@@ -92,7 +92,7 @@ def subclass_for(original: Any, forward: Callable[..., Any], keep_16_bit: bool) 
 
 
 def bound_forwards(module: nn.Module) -> list[str]:
-    """The attributes in which a wrapper, such as accelerate's, has kept the class's forward."""
+    """Returns the attributes in which a wrapper, such as accelerate's, has kept the class's forward."""
     methods = {name: each for name, each in vars(module).items() if isinstance(each, MethodType)}
     return [name for name, each in methods.items() if each.__self__ is module and each.__func__ is type(module).forward]
 
@@ -112,7 +112,10 @@ def attach(module: nn.Module, keep_16_bit: bool) -> None:
 
 
 def detach(module: nn.Module) -> None:
-    """If a wrapper such as FSDP has subclassed our class since, it stays, and defers to the original."""
+    """Gives one module its original forward back.
+
+    If a wrapper such as FSDP has subclassed our class since, it stays, and defers to the original.
+    """
     if hasattr(type(module), ORIGINAL):
         set_forward(module, None)
         change_class(module, vars(type(module)).get(ORIGINAL, type(module)))

@@ -28,7 +28,7 @@ class Strided(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The bytes from its first to just past its last."""
+        """Returns the bytes from a tensor's first to just past its last."""
         return (
             sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)) + 1
         ) * self.itemsize
@@ -63,7 +63,10 @@ class View:
 
     @staticmethod
     def swizzled(operand: Operand, leading: Sequence[int], batch_axes: int) -> "View":
-        """Its strides count rows. The kernel makes an address from a row's number."""
+        """Returns the view of swizzled scales.
+
+        Its strides count rows, since the kernel makes an address from a row's number.
+        """
         count, strides, covered = math.prod(leading[batch_axes:]), [0] * len(leading), 1
         pitch = padded_to(count, TILE_ROWS)
         for axis in reversed(range(len(leading))):
@@ -82,7 +85,9 @@ def division_shift(size: int) -> int:
 
 @unguarded
 def division_magic(size: int) -> int:
-    """n // size == (magic * 2n) >> (64 + shift) for all n < 2^63 (Granlund and Montgomery, 1994). Signed."""
+    """Returns a signed multiplier and a shift that divide by `size`: n // size == (magic * 2n) >> (64 + shift) for all
+    n < 2^63 (Granlund and Montgomery, 1994).
+    """
     return 2 ** (63 + (size - 1).bit_length()) // size + 1 - 2**64
 
 
@@ -113,7 +118,7 @@ class MergedAxes:
         return MergedAxes(tuple(size for size, _, _ in merged), sum(flag for _, _, flag in merged), kept).padded(1)
 
     def padded(self, row_axes: int) -> "MergedAxes":
-        """With axes of size 1 added, until at least `row_axes` follow the segment axes."""
+        """Returns these axes with some of size 1 added, until at least `row_axes` follow the segment axes."""
         split = self.segment_axes
         extra = max(0, split + row_axes - len(self.sizes))
         views = tuple(
@@ -127,7 +132,7 @@ class MergedAxes:
 
     @property
     def rows(self) -> int:
-        """In one segment."""
+        """Returns the number of rows in one segment."""
         return math.prod(self.sizes[self.segment_axes :])
 
     def fastest_access(self, view: View, width: int, vector_size: int) -> Access:
@@ -165,7 +170,7 @@ class MergedAxes:
         return replace(view.operand, access=access, axes=axes, run=run)
 
     def values(self) -> dict[str, float]:
-        """Every kernel parameter that the axes settle, by name."""
+        """Returns every kernel parameter that the axes settle, by name."""
         values: dict[str, float] = {"rows": self.rows}
         for axis, size in enumerate(self.sizes):
             values |= {f"size{axis}": size, f"magic{axis}": division_magic(size), f"shift{axis}": division_shift(size)}

@@ -20,7 +20,7 @@ Planner = Callable[[Formula, Sequence[Strided], Sequence[int], Mapping[str, floa
 
 
 def matrices(view: View, shape: Sequence[int]) -> Strided | None:
-    """A column-major stream as (..., width, rows), or None for any other operand."""
+    """Returns a column-major operand as (..., width, rows), or None for any other operand."""
     itemsize = view.operand.itemsize
     if view.operand.role is not Role.STREAM or view.step in (0, itemsize):
         return None
@@ -36,7 +36,7 @@ def matrices(view: View, shape: Sequence[int]) -> Strided | None:
 
 
 def dense_rows(view: View, shape: Sequence[int]) -> Strided:
-    """With the leading axes in the order that they have in the view."""
+    """Lays rows out densely, with the leading axes in the order that they have in the view."""
     strides, covered = [1] * len(shape), shape[-1]
     for axis in sorted(range(len(shape) - 2, -1, -1), key=lambda axis: view.strides[axis] or math.inf):
         strides[axis], covered = covered, covered * shape[axis]

@@ -20,10 +20,12 @@ class Device(Protocol):
     multiprocessors: int
 
     def pick(self, candidates: Sequence[Variant]) -> Variant:
-        """One of several variants that give the same results, listed fastest first."""
+        """Returns one of several variants that give the same results, listed fastest first."""
 
     def resident_clusters(self, variant: Variant, shared_memory: int = 0) -> int:
-        """How many clusters (blocks, where there are none) run at once, if each block asks for at least that much."""
+        """Returns how many clusters (blocks, where there are none) run at once, if each block asks for at least that
+        much.
+        """
 
 
 class Card:

@@ -68,7 +68,7 @@ class Unplanned:
         self.operation = operation
 
     def sizes_for(self, tensors: Sequence[Tensor]) -> None:
-        """It stands for this call alone."""
+        """Returns sizes that stand for this call alone."""
 
     def run(self, sizes: None, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         operation, inputs = self.operation, tensors[: len(self.operation.input_names)]
@@ -97,7 +97,7 @@ def has_kernels(tensor: Tensor) -> bool:
 
 
 def plan_for(operation: Operation, tensors: Sequence[Tensor]) -> tuple[Plan | Unplanned, Any]:
-    """The plan, and its sizes for these tensors."""
+    """Returns the plan, and its sizes for these tensors."""
     if (path := record_path()) and operation.has_kernels and all(each.numel() and not each.is_meta for each in tensors):
         record_call(Path(path).expanduser(), operation, tensors)
     if not all(has_kernels(tensor) and tensor.numel() for tensor in tensors):

@@ -32,7 +32,10 @@ def operands_of(formula: Formula) -> list[Operand]:
 
 
 def byte_strides(tensor: Strided) -> list[int]:
-    """Along the samples, the channels (or groups) and any spatial axes. One axis alone is the channels'."""
+    """Returns a tensor's strides in bytes along the samples, the channels (or groups) and any spatial axes.
+
+    One axis alone is the channels'.
+    """
     strides = [
         0 if size == 1 else stride * tensor.itemsize for size, stride in zip(tensor.shape, tensor.strides, strict=True)
     ]
@@ -107,7 +110,7 @@ def group_schedule(
 def on_chip(
     spec: GroupSpec, sample: Sample, samples: int, values: Mapping[str, float], device: Device
 ) -> Schedule | None:
-    """Each block of a cluster takes one run of the pixels."""
+    """Plans the one launch for slabs that fit on the chip. Each block of a cluster takes one run of the pixels."""
     tiling = spec.tiling
     steps = ceil_div(sample.pixels, tiling.cluster * tiling.step_pixels)
     needed = spec.shared_bytes + steps * spec.stash_bytes
@@ -124,7 +127,10 @@ def on_chip(
 def spread(
     specs: Sequence[GroupSpec], sample: Sample, samples: int, values: Mapping[str, float], device: Device
 ) -> Schedule:
-    """A slab's blocks take turns at its pixels, so that all of them move through memory together."""
+    """Plans a launch for each pass.
+
+    A slab's blocks take turns at its pixels, so that all of them move through memory together.
+    """
     spec, tiling = specs[0], specs[0].tiling
     run, splits = tiling.batch * tiling.step_pixels, group_tuning.splits_of(sample, tiling, spec.slabs)
     length, lists = splits * spec.parts, samples * spec.groups
@@ -160,7 +166,10 @@ def spread(
 def with_sums(
     schedule: Schedule, formula: Formula, tensors: Sequence[Strided], samples: int, channels: int
 ) -> Schedule:
-    """In place of a sum over pixels, the launches get a workspace with a partial row for each sample and split."""
+    """Adds the finishing kernel to a schedule that has sums over pixels.
+
+    In place of a sum over pixels, the launches get a workspace with a partial row for each sample and split.
+    """
     workspaces, sums, pitch = list(schedule.workspaces), [], ceil_div(channels, 4) * 4
     partial_rows = samples * cast(int, schedule.launches[0].values["splits"])
     for at, output in enumerate(formula.outputs, len(formula.operands)):

@@ -57,7 +57,7 @@ class Schedule:
     sums: Sequence[Sum] = ()  # that no launch adds up yet
 
     def renumbered(self, tensors: Sequence[int], first_workspace: int) -> "Schedule":
-        """As a piece of a larger schedule, which gives its tensors and workspaces other numbers."""
+        """Returns the schedule as a piece of a larger one, which gives its tensors and workspaces other numbers."""
         numbers = [*tensors, *range(first_workspace, first_workspace + len(self.workspaces))]
         launches = [replace(each, tensors=[numbers[index] for index in each.tensors]) for each in self.launches]
         sums = [replace(each, workspace=numbers[each.workspace], output=numbers[each.output]) for each in self.sums]
@@ -65,7 +65,10 @@ class Schedule:
 
 
 def views_of(formula: Formula, tensors: Sequence[Strided], shape: Sequence[int]) -> list[View]:
-    """A parameter or a sum that has an element for each of several rows is streamed, like the rows themselves."""
+    """Describes each of a formula's tensors as rows.
+
+    A parameter or a sum that has an element for each of several rows is streamed, like the rows themselves.
+    """
     several_rows = any(size != 1 for size in shape[:-1])
 
     def spans_all_rows(tensor: Strided) -> bool:
@@ -132,7 +135,10 @@ def norm_variant(formula: Formula, width: int, axes: MergedAxes, device: Device)
 def forward_schedule(
     formula: Formula, tensors: Sequence[Strided], shape: Sequence[int], values: Mapping[str, float], device: Device
 ) -> Schedule:
-    """`tensors` are the formula's operands and outputs, `shape` that of its elements, and `values` its numbers."""
+    """Plans the launch of a forward.
+
+    `tensors` are the formula's operands and outputs, `shape` that of its elements, and `values` its numbers.
+    """
     axes = MergedAxes.of(shape[:-1], views_of(formula, tensors, shape))
     variant, tiling, axes = norm_variant(formula, int(shape[-1]), axes, device)
     blocks = ceil_div(axes.rows, tiling.tile_rows) * tiling.cluster
@@ -146,7 +152,7 @@ def forward_schedule(
 
 
 def transpose_schedule(x: Strided, device: Device) -> Schedule:
-    """The target is contiguous."""
+    """Plans the transpose of x into a contiguous target."""
     *batch, height, width = x.shape
     view, size = View.of(Operand("x", "int8", Role.STREAM, Access.STRIDED), x, len(x.shape)), x.itemsize
     row_stride = view.strides[-1]

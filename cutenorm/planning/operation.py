@@ -15,7 +15,10 @@ Shape = Sequence[int]  # torch's symbolic integers and a plan's symbols pass for
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
-    """An insertion sort, because torch.compile can follow comparisons of symbolic strides but not `sorted`."""
+    """Returns a tensor's axes in memory order.
+
+    It is an insertion sort, because torch.compile can follow comparisons of symbolic strides but not `sorted`.
+    """
     if tensor.is_contiguous():
         return tuple(range(tensor.dim()))
     order: list[int] = []
@@ -41,7 +44,10 @@ class Allocation(NamedTuple):
 
 
 class Operation(ABC):
-    """It is called with its inputs alone, or with a destination for every output after them."""
+    """Something that a plan can run.
+
+    It is called with its inputs alone, or with a destination for every output after them.
+    """
 
     input_names: Sequence[str]
     output_names: Sequence[str]
@@ -58,14 +64,14 @@ class Operation(ABC):
 
     @abstractmethod
     def compute_in_torch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """On the CPU, and wherever the input is empty."""
+        """Computes the outputs with torch's ops: on the CPU, and wherever the input is empty."""
 
     @abstractmethod
     def schedule(self, tensors: Sequence[Strided], device: Device) -> Schedule:
-        """For the inputs and the outputs."""
+        """Returns the launches that compute the outputs. `tensors` are the inputs and then the outputs."""
 
     def may_overwrite(self, index: int) -> bool:
-        """Whether a destination may be exactly this input."""
+        """Tests whether a destination may be exactly this input."""
         return False
 
     def outputs_for(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

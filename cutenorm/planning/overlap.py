@@ -13,7 +13,7 @@ def byte_span(tensor: Tensor) -> int:
 
 
 def byte_axes(tensor: Tensor) -> list[tuple[int, int]]:
-    """(stride in bytes, size) of the axes that are longer than 1."""
+    """Returns (the stride in bytes, the size) of each axis that is longer than 1."""
     pairs = zip(tensor.stride(), tensor.shape, strict=True)
     return [(stride * tensor.element_size(), size) for stride, size in pairs if size > 1]
 
@@ -32,7 +32,7 @@ def same_layout(first: Tensor, second: Tensor) -> bool:
 
 
 def interleaved(first: Tensor, second: Tensor) -> bool:
-    """Whether they are different columns of one buffer, as the Q and K of a fused projection are."""
+    """Tests whether two tensors are different columns of one buffer, as the Q and K of a fused projection are."""
     axes = byte_axes(first), byte_axes(second)
     for pitch in {stride for stride, _ in axes[0] if stride}:
         extents = [
@@ -46,7 +46,10 @@ def interleaved(first: Tensor, second: Tensor) -> bool:
 
 
 class OverlapGuard:
-    """For one destination and one other tensor. Only the addresses differ between the calls of a binding."""
+    """Checks that one destination does not overlap one other tensor.
+
+    Only the addresses differ between the calls that it sees.
+    """
 
     def __init__(self, operation: Operation, tensors: Sequence[Tensor], destination: int, other: int) -> None:
         self.operation, self.destination, self.other = operation, destination, other

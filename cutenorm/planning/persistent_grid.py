@@ -23,7 +23,10 @@ def leading_sizes(tensor: Strided, rank: int) -> tuple[int, ...]:
 
 
 def workspace_view(view: View, own: Sequence[int], shape: Sequence[int], segments: Sequence[int]) -> View:
-    """The workspace is [the output's rows][the other segments][splits][a share]. Strides here count its last two."""
+    """Describes a sum's workspace as rows.
+
+    The workspace is [the output's rows][the other segments][splits][a share]. Strides here count its last two.
+    """
     order = sorted(segments, key=lambda axis: bool(own[axis] == 1))
     strides = [0] * len(own)
     for position, axis in enumerate(order):
@@ -37,7 +40,7 @@ def persistent_clusters(variant: Variant, device: Device) -> int:
 
 
 def traffic(tensors: Sequence[Strided]) -> int:
-    """The fewest bytes that DRAM moves for them. An expanded tensor counts once."""
+    """Returns the fewest bytes that DRAM moves for the tensors. An expanded tensor counts once."""
     return sum(
         tensor.itemsize * math.prod(size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
         for tensor in tensors
@@ -47,7 +50,7 @@ def traffic(tensors: Sequence[Strided]) -> int:
 def backward_schedule(
     formula: Formula, tensors: Sequence[Strided], shape: Sequence[int], values: Mapping[str, float], device: Device
 ) -> Schedule:
-    """The persistent launch. `finished` adds the one that its sums need."""
+    """Plans the persistent launch of a backward. `finished` adds the launch that its sums need."""
     views, width, inputs = views_of(formula, tensors, shape), int(shape[-1]), len(formula.operands)
     leading = [leading_sizes(tensor, len(shape)) for tensor in tensors]
     shared = [own for own, view in zip(leading, views, strict=True) if view.operand.role in (Role.PARAMETER, Role.SUM)]

@@ -36,7 +36,7 @@ def guard_memory_order(tensor: Strided) -> None:
 
 
 def output_layout(allocation: Allocation, example: Tensor, inputs: Sequence[Strided]) -> Strided:
-    """The strides that `example` was allocated with, in terms of the symbols."""
+    """Returns the strides that `example` was allocated with, in terms of the symbols."""
     shape, strides, covered = tuple(allocation.shape), list(example.stride()), 1
     dense = 1
     for axis in sorted(range(len(shape)), key=lambda axis: (example.stride(axis), example.size(axis) != 1)):
@@ -91,7 +91,9 @@ class Plan:
         self.run = unrolled_run(device, [tensor.misalignment for tensor in given], len(recipes), outputs, launches)
 
     def sizes_for(self, tensors: Sequence[Tensor]) -> Any:
-        """What `run` needs for tensors of the plan's dtypes and ranks; None if it does not hold for their sizes."""
+        """Returns what `run` needs for tensors of the plan's dtypes and ranks; None if it does not hold for their
+        sizes.
+        """
         sizes = self.resize((*map(Tensor.size, tensors), *map(Tensor.stride, tensors)))
         if sizes and self.checks_overlap:
             return *sizes[:2], overlap_guards(self.operation, tensors)

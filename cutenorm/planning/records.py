@@ -48,7 +48,7 @@ def compact(value: Any) -> str:
 
 
 def checksum(formula: Any, tensors: Any) -> str:
-    """Of the values, so that spacing, line ends and the order of keys do not count."""
+    """Returns a checksum of the values, so that spacing, line ends and the order of keys do not count."""
     return f"{zlib.crc32(compact([formula, tensors]).encode()):08x}"
 
 
@@ -87,7 +87,7 @@ def record_text(path: Path) -> str:
 
 
 def calls_in(path: Path) -> dict[RecordedCall, str]:
-    """Each with its place in the file, for errors."""
+    """Reads a record's calls, each with its place in the file for errors."""
     calls = {}
     for number, line in enumerate(record_text(path).splitlines(), 1):
         place = f"line {number} of {path}"
@@ -102,7 +102,10 @@ def calls_in(path: Path) -> dict[RecordedCall, str]:
 
 
 def add_call(path: Path, call: RecordedCall) -> None:
-    """Under a lock, since the processes of one job share the file. A file that is no record is left as it is."""
+    """Adds a call to a record under a lock, since the processes of one job share the file.
+
+    A file that is no record is left as it is.
+    """
     try:
         with path.open("a", encoding="utf-8") as file:
             fcntl.flock(file, fcntl.LOCK_EX)

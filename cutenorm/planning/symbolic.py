@@ -21,7 +21,7 @@ class Script:
         self.variables, self.is_compiled = 0, False
 
     def variable(self, value: Any, inputs: tuple["Symbol", ...] = ()) -> Any:
-        """A symbol, which stands wherever its value could."""
+        """Returns a symbol, which stands wherever its value could."""
         self.variables += 1
         return Symbol(self, f"v{self.variables}", value, inputs)
 
@@ -42,7 +42,7 @@ class Script:
         return self.expressions[source]
 
     def compile(self, arguments: tuple[Any, ...], result: tuple[Any, ...]) -> Callable[[Any], Any]:
-        """A function from nested tuples like `arguments` to nested tuples like `result`."""
+        """Returns a function from nested tuples like `arguments` to nested tuples like `result`."""
         self.is_compiled = True
         needed, pending = set(), [*symbols_in(result), *(symbol for symbol, _ in self.guards.values())]
         while pending:
@@ -68,7 +68,7 @@ def symbols_in(value: Any) -> tuple["Symbol", ...]:
 
 
 def example(value: Any) -> Any:
-    """Its value in the call that is being planned. Using it adds no guard."""
+    """Returns a symbol's value in the call that is being planned. Using it adds no guard."""
     return value.value if isinstance(value, Symbol) else value
 
 
@@ -119,7 +119,10 @@ class Symbol:
 
 
 def unguarded(function: Function) -> Function:
-    """Calls on symbols are written down whole, so the branches inside `function` do not narrow the plan."""
+    """Wraps a function of sizes, so that a plan calls it again for each new size.
+
+    Calls on symbols are written down whole, so the branches inside `function` do not narrow the plan.
+    """
 
     @wraps(function)
     def recorded(*arguments: Any) -> Any:

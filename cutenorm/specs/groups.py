@@ -17,7 +17,9 @@ SHORTENED_RUN = 128  # states that the kernel between two passes merges into one
 
 @dataclass(frozen=True)
 class SlabTiling:
-    """A slab is some channels of one sample: whole groups, or a part of one. Its blocks share out its pixels.
+    """The shape of a GroupNorm kernel.
+
+    A slab is some channels of one sample: whole groups, or a part of one. Its blocks share out its pixels.
 
     A thread keeps to one vector of channels, or to one channel if its vectors run along the pixels.
     """
@@ -43,7 +45,7 @@ class SlabTiling:
 
     @property
     def step_pixels(self) -> int:
-        """That a block covers with one vector in each thread."""
+        """Returns the pixels that a block covers with one vector in each thread."""
         return self.pixel_lanes * self.vector_size // self.channels_per_thread
 
     @property
@@ -56,13 +58,16 @@ def state_size(reductions: list[Node]) -> int:
 
 
 def state_pitch(reductions: list[Node]) -> int:
-    """Floats that a state takes in a workspace: whole vectors."""
+    """Returns how many floats a state takes in a workspace, which is a whole number of vectors."""
     return -(-state_size(reductions) // 4) * 4
 
 
 @dataclass(frozen=True)
 class GroupSpec:
-    """A formula takes one pass over its input for each exchange, and one for its outputs. A kernel runs one or all."""
+    """What a GroupNorm kernel computes.
+
+    A formula takes one pass over its input for each exchange, and one for its outputs. A kernel runs one or all.
+    """
 
     channels: int
     text: str
@@ -96,7 +101,7 @@ class GroupSpec:
 
     @property
     def parts(self) -> int:
-        """Slabs in a group."""
+        """Returns the number of slabs in a group."""
         return -(-self.group_size // self.tiling.channels)
 
     @property
@@ -105,7 +110,7 @@ class GroupSpec:
 
     @property
     def unit(self) -> int:
-        """A thread's channels come in runs of this many that are sure to be in one group."""
+        """Returns the length of the runs in which a thread's channels are sure to be in one group."""
         return math.gcd(self.group_size, self.tiling.channels_per_thread)
 
     @property
@@ -114,14 +119,17 @@ class GroupSpec:
 
     @property
     def state_lists(self) -> range:
-        """The exchanges whose states it reads from, or writes to, a workspace."""
+        """Returns the exchanges whose states it reads from, or writes to, a workspace."""
         return range(0 if self.is_on_chip else min(self.passes[0] + 1, len(self.exchanges)))
 
     def having(self, role: Role, written: bool = False) -> list[Operand]:
         return [operand for operand in self.operands if operand.role is role and operand.written == written]
 
     def outputs_of(self, number: int) -> list[Output]:
-        """A sum over pixels is made in the first pass that can, and the other outputs in the last."""
+        """Returns the outputs that one pass makes.
+
+        A sum over pixels is made in the first pass that can, and the other outputs in the last.
+        """
 
         def home(output: Output) -> int:
             needed = ancestors([output.node])
@@ -134,7 +142,7 @@ class GroupSpec:
         return self.exchanges[number] if number < len(self.exchanges) else []
 
     def roots_of(self, number: int) -> list[Node]:
-        """What a pass evaluates."""
+        """Returns what a pass evaluates."""
         return [
             *(each.inputs[0] for each in self.reductions_of(number)),
             *(each.node for each in self.outputs_of(number)),
@@ -142,13 +150,15 @@ class GroupSpec:
 
     @cached_property
     def stash_bytes(self) -> int:
-        """The shared memory for one vector of each input in each thread."""
+        """Returns the shared memory for one vector of each input in each thread."""
         itemsizes = sum(each.itemsize for each in self.having(Role.STREAM))
         return itemsizes * self.tiling.vector_size * self.tiling.threads
 
     @cached_property
     def table_floats(self) -> int:
-        """For what the threads hand in: their states, and then their sums for one output at a time."""
+        """Returns the size of the table in which the threads hand in their states, and then their sums for one output
+        at a time.
+        """
         tiling = self.tiling
         states = max([state_size(each) for each in map(self.reductions_of, self.passes) if each], default=0)
         sums = any(output.spans is not None for number in self.passes for output in self.outputs_of(number))
@@ -157,7 +167,10 @@ class GroupSpec:
 
     @cached_property
     def shared_bytes(self) -> int:
-        """Before the stash. Each buffer takes whole lines of 128 bytes."""
+        """Returns the shared memory that comes before the inputs' buffer.
+
+        Each buffer takes whole lines of 128 bytes.
+        """
         buffers = [4 * self.table_floats, 8 * len(self.exchanges)]
         for reductions in self.exchanges:
             totals = 4 * state_size(reductions) * self.slab_groups
@@ -166,7 +179,7 @@ class GroupSpec:
 
     @property
     def spread_bytes(self) -> int:
-        """All the shared memory of a kernel that runs one pass, whose stash is a ring."""
+        """Returns all the shared memory of a kernel that runs one pass, whose inputs' buffer is a ring."""
         return self.shared_bytes + (self.tiling.ahead + 1) * self.tiling.batch * self.stash_bytes
 
     def parameters(self) -> list[Parameter]:

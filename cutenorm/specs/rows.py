@@ -84,7 +84,7 @@ class NormSpec:
 
     @cached_property
     def table_run(self) -> int:
-        """Aligned runs of this many rows share all tables."""
+        """Returns the length of the aligned runs of rows that share all tables."""
         return min((operand.run for operand in self.having(Role.TABLE)), default=1)
 
     @cached_property
@@ -92,7 +92,10 @@ class NormSpec:
         return sum(each.is_wide and each.step in STEPS and STEPS[each.step].costly for each in self.formula.nodes)
 
     def parameters(self) -> list[Parameter]:
-        """Addresses come first: they are all that changes between two launches on tensors of the same shapes."""
+        """Returns the kernel's parameters.
+
+        Addresses come first: they are all that changes between two launches on tensors of the same shapes.
+        """
         integers = [operand.name for operand in self.operands] + ["rows"]
         # The first 48 bytes share a line of the constant cache. With a stride past it, one row of 4096 took 3% longer.
         integers += ["signals_early"] * (self.kernel == "forward")

@@ -21,12 +21,18 @@ class Target:
 
     @property
     def is_tuned(self) -> bool:
-        """Whether tilings have been timed on it. Elsewhere they leave registers to spare, since a spill costs more."""
+        """Tests whether tilings have been timed on this architecture.
+
+        Elsewhere they leave registers to spare, since a spill costs more.
+        """
         return self.throttled
 
     @property
     def fp4_convert(self) -> bool:
-        """The instruction exists only in the `a` form of the architecture, whose cubins run on no other."""
+        """Tests whether the architecture converts to FP4 in one instruction.
+
+        The instruction exists only in the `a` form of the architecture, whose cubins run on no other.
+        """
         return int(self.arch.removeprefix("sm_")) >= 100
 
     @staticmethod

@@ -99,7 +99,7 @@ class Variant:
     tiling: Tiling | None = None
 
     def __repr__(self) -> str:
-        """Short, because the DSL puts it in the kernel's symbol."""
+        """Returns a short hash, because the DSL puts this text in the kernel's symbol."""
         return hashlib.sha256(repr((self.spec, self.target, self.tiling)).encode()).hexdigest()[:24]
 
     @property
@@ -120,7 +120,10 @@ class Variant:
 
     @property
     def blocks_per_sm(self) -> int:
-        """0 leaves the registers to the compiler. It then delays an aligned transpose's loads: 1.12, against 1.05."""
+        """Returns the blocks that must fit on an SM, which caps the registers.
+
+        0 leaves them to the compiler, which then delays an aligned transpose's loads: 1.12 times a copy, against 1.05.
+        """
         if self.shape:
             return self.shape.blocks_per_sm
         if isinstance(self.spec, PairSpec):
@@ -145,22 +148,24 @@ def padded_width(width: int, tiling: Tiling) -> int:
 
 
 def finish_blocks(width: int, partials: int) -> int:
-    """For one row of a sum."""
+    """Returns the blocks that the finishing kernel needs for one row of a sum."""
     return ceil_div(width, 4 * FINISH_THREADS if partials <= FEW_PARTIALS else FINISH_COLUMNS)
 
 
 def transpose_side(spec: TransposeSpec) -> int:
-    """Of the square that a block takes."""
+    """Returns the side of the square that a block transposes."""
     return 128 if spec.itemsize < 4 else 64
 
 
 def transpose_lead(spec: TransposeSpec) -> int:
-    """Tiles of an unaligned matrix start this many rows early, since their stores start at the next sector."""
+    """Returns how many rows early the tiles of an unaligned matrix start, since their stores start at
+    the next sector.
+    """
     return 0 if spec.vectors else SECTOR // spec.itemsize
 
 
 def is_staged(spec: NormSpec, operand: Operand, tiling: Tiling) -> bool:
-    """Whether an input comes through the cp.async ring."""
+    """Tests whether an input comes through the cp.async ring."""
     if operand.written or operand.role in (Role.PARAMETER, Role.TABLE):
         return False
     whole_vectors = operand.access is Access.VECTOR and spec.width % tiling.vector_size == 0
@@ -173,7 +178,7 @@ def ring_stages(operand: Operand, tiling: Tiling) -> int:
 
 
 def slot_bytes(operand: Operand, tiling: Tiling) -> int:
-    """The shared memory for one warp's columns of one row."""
+    """Returns the shared memory for one warp's columns of one row."""
     if operand.access is Access.SCALAR:
         return 4
     size = tiling.lanes * tiling.vectors * tiling.vector_size * operand.itemsize
@@ -181,7 +186,9 @@ def slot_bytes(operand: Operand, tiling: Tiling) -> int:
 
 
 def tile_pitch(operand: Operand, width: int, tiling: Tiling) -> int:
-    """Bytes from one row of a column-major tile to the next: eight lanes that store side by side hit all 32 banks."""
+    """Returns the bytes from one row of a column-major tile to the next, such that eight lanes that store side by side
+    hit all 32 banks.
+    """
     skew = max(VECTOR_BYTES, 128 * operand.run // tiling.tile_rows)
     return ceil_div(padded_width(width, tiling) * operand.itemsize - skew, 2 * skew) * 2 * skew + skew
 
@@ -191,7 +198,10 @@ def tile_bytes(operand: Operand, width: int, tiling: Tiling) -> int:
 
 
 def next_tile_bytes(operand: Operand, width: int, tiling: Tiling) -> int:
-    """cp.async moves no fewer than four bytes."""
+    """Returns the shared memory for the column-major tile that is on its way.
+
+    cp.async moves no fewer than four bytes.
+    """
     copied = tiling.next_tile and operand.access is Access.COLUMN_MAJOR and not operand.written
     return (
         (copied and operand.run * operand.itemsize >= 4)
@@ -202,7 +212,7 @@ def next_tile_bytes(operand: Operand, width: int, tiling: Tiling) -> int:
 
 
 def comes_with_tile(spec: NormSpec, operand: Operand) -> bool:
-    """Whether it is a statistic that is read for a whole column-major tile at once, and not for each pass over it."""
+    """Tests for a statistic that is read for a whole column-major tile at once, and not for each pass over it."""
     is_statistic = operand.role is Role.SIDE and not operand.written and operand.dtype == "float32"
     return (
         is_statistic and spec.kernel == "backward" and any(each.access is Access.COLUMN_MAJOR for each in spec.operands)
@@ -210,7 +220,10 @@ def comes_with_tile(spec: NormSpec, operand: Operand) -> bool:
 
 
 def tile_owners(spec: NormSpec) -> dict[str, str]:
-    """Whose tile each column-major operand uses. An output can take an input's: a vector belongs to one thread."""
+    """Returns whose tile each column-major operand uses.
+
+    An output can take an input's, since a vector belongs to one thread.
+    """
     owners: dict[str, str] = {}
     spare: dict[tuple[int, int], list[str]] = defaultdict(list)
     for operand in spec.operands:
@@ -223,7 +236,7 @@ def tile_owners(spec: NormSpec) -> dict[str, str]:
 
 
 def exchanged_values(spec: NormSpec, tiling: Tiling) -> int:
-    """The most fp32 numbers that a warp hands to the others of its row at once. A Welford step takes three."""
+    """Returns the most fp32 numbers that a warp hands to the others of its row at once. A Welford step takes three."""
     return tiling.rows_per_thread * max([3, *map(len, spec.exchanges)])
 
 
@@ -233,7 +246,7 @@ def ring_bytes(operand: Operand, tiling: Tiling) -> int:
 
 
 def rotates_in_registers(pairing: Pairing, tiling: Tiling) -> bool:
-    """Whether a pair lies in one vector, or in two whose numbers within their warp differ in one bit."""
+    """Tests whether a pair lies in one vector, or in two whose numbers within their warp differ in one bit."""
     if not pairing.keeps_whole(tiling.vector_size):
         return False
     edges = (pairing.head, pairing.start, tiling.lanes * tiling.vectors * tiling.vector_size)
@@ -241,7 +254,7 @@ def rotates_in_registers(pairing: Pairing, tiling: Tiling) -> bool:
 
 
 def rotation_bytes(spec: NormSpec, tiling: Tiling) -> int:
-    """Other pairs meet in shared memory, in fp32."""
+    """Returns the shared memory in which a rotation's pairs meet, as fp32, where they cannot meet in registers."""
     in_registers = all(rotates_in_registers(each, tiling) for each in pairings(spec.formula))
     return 0 if in_registers else 4 * tiling.block_rows * tiling.tile_columns
 

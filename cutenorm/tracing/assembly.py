@@ -32,7 +32,9 @@ class Program(NamedTuple):
     transposes_groups: bool  # A GroupNorm in it changes the layout, and so moves an element at a time.
 
     def is_plain(self, tensors: int) -> bool:
-        """Whether it holds for any row count, and takes and returns that many tensors as they are, in order."""
+        """Tests whether the program holds for any row count, and takes and returns that many tensors as they are, in
+        order.
+        """
         in_order = tuple(map(Source, range(tensors + len(self.results))))
         return self.operands + self.results == in_order and not (self.masks or self.is_specific)
 
@@ -42,7 +44,7 @@ class Assembly:
         self.recogniser, self.names, self.dynamic, self.axis = recogniser, names, dynamic, recogniser.axis
 
     def rows_last(self, tensor: Tensor) -> tuple[ViewStep, ...]:
-        """The view that moves the reduced axis to the end."""
+        """Returns the view that moves the reduced axis to the end."""
         if self.axis == -1 or not tensor.dim():
             return ()
         if tensor.dim() < -self.axis:
@@ -52,7 +54,7 @@ class Assembly:
     def operands(
         self, roots: Sequence[Node], taken: Sequence[Node]
     ) -> tuple[dict[Node, Node], list[Source], torch.Size]:
-        """What each leaf that is used becomes, where it comes from, and the shape that they broadcast to."""
+        """Returns what each leaf that is used becomes, where it comes from, and the shape that they broadcast to."""
         if self.recogniser.groups:
             return self.grouped_operands(roots)
         used, sources, shapes = set(ancestors(roots)), {}, []
@@ -108,7 +110,7 @@ class Assembly:
     def masks(
         self, roots: Sequence[Node], operands: list[Node], full: torch.Size | None
     ) -> tuple[list[Node], tuple[int, ...]]:
-        """The keys of the dropouts that are used, and Program.masks."""
+        """Returns the keys of the dropouts that are used, and Program.masks."""
         used = {keys: tensor for keys, tensor in self.recogniser.masks.items() if keys[0] in ancestors(roots)}
         whole = [index for index, each in enumerate(operands) if each.step == "element"]
         if any(not whole or take_views(tensor, self.rows_last(tensor)).shape != full for tensor in used.values()):
@@ -135,7 +137,10 @@ class Assembly:
         return Output(f"result {index}", node, dtype_name(tensor.dtype), extent, order=order)
 
     def check_own_memory(self, results: Sequence[Intermediate]) -> None:
-        """The kernel gives each result new memory, so a write to one would not show in the tensor that it views."""
+        """Refuses a result that is a view of an input or of another result.
+
+        The kernel gives each result new memory, so a write to one would not show in the tensor that it views.
+        """
         for index, result in enumerate(results):
             others = [*self.recogniser.tensors, *(each.base for each in results[:index])]
             is_expanded = any(
@@ -203,7 +208,7 @@ def has_rows(root: Node) -> bool:
 
 
 def share_welford_steps(roots: Sequence[Node]) -> list[Node]:
-    """A row whose deviations are summed gets its mean from the same step."""
+    """Takes a row's mean from the Welford step that sums its deviations, where there is one."""
     for step in ancestors(roots):
         if step.step == "deviations" and mean_of(row := step.inputs[0]) in ancestors(roots):
             return share_welford_steps(substituted(roots, {mean_of(row): steps.centre(row)}))

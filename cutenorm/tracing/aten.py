@@ -24,23 +24,23 @@ class Scope(Protocol):
     dtype: str  # of the op's result
 
     def exact(self, value: Tensor | float) -> Node:
-        """A tensor or a Python number, as it is."""
+        """Returns the node of a tensor or a Python number, as it is."""
 
     def promoted(self, value: Tensor | float) -> Node:
-        """As a pointwise op sees it: a tensor is first cast to the result's dtype."""
+        """Returns the node of a value as a pointwise op sees it: a tensor is first cast to the result's dtype."""
 
     def along(self, tensor: Tensor, axes: Axes) -> Node:
-        """A tensor that is about to be reduced."""
+        """Returns the node of a tensor that is about to be reduced."""
 
     def in_groups(self, tensor: Tensor, groups: int) -> Node:
-        """A tensor whose groups of channels are about to be normalised."""
+        """Returns the node of a tensor whose groups of channels are about to be normalised."""
 
     def per_channel(self, vector: Tensor | None) -> Node | None: ...
 
     def width(self) -> int: ...
 
     def mask_keys(self, tensor: Tensor) -> tuple[Node, Node]:
-        """For a new dropout mask of this tensor's shape."""
+        """Returns the keys of a new dropout mask of this tensor's shape."""
 
 
 def scaled(scope: Scope, first: Any, second: Any, alpha: float, sign: int) -> Node:
@@ -94,12 +94,15 @@ def dropout(scope: Scope, a: Tensor, p: float, train: bool) -> Node:
 
 
 def unrounded(value: Node) -> Node:
-    """Without a rounding to fp32, which inside a sum matters no more than the order of its terms."""
+    """Strips a rounding to fp32, which inside a sum matters no more than the order of its terms."""
     return value.inputs[0] if value.step == "round" and value.dtype == "float32" else value
 
 
 def total(scope: Scope, a: Tensor, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Node:
-    """A sum of squares needs no product of its own, and one of squared deviations shares the mean's Welford step."""
+    """Translates a sum over a row.
+
+    A sum of squares needs no product of its own, and one of squared deviations shares the mean's Welford step.
+    """
     value = rounded(scope.along(a, dim), scope.dtype)
     product = unrounded(value)
     if product.step != "multiply" or product.inputs[0] is not product.inputs[1]:
@@ -145,7 +148,10 @@ def rms_norm(scope: Scope, a: Tensor, shape: Sequence[int], weight: Any = None, 
 
 
 def with_rounded_statistics(u: Node, eps: Node, dtype: str) -> Node:
-    """Some of torch's kernels store the mean and rstd in x's dtype, and then use what they stored."""
+    """Normalises with a mean and an rstd that are rounded to `dtype`.
+
+    Some of torch's kernels store the mean and rstd in x's dtype, and then use what they stored.
+    """
     return (u - rounded(steps.centre(u), dtype)) * rounded(steps.layer_rstd(u, eps), dtype)
 
 
@@ -184,7 +190,7 @@ def instance_norm(
 
 
 def factor(scope: Scope, value: Any) -> Node:
-    """The second operand of a product or a quotient is not rounded if it is one number on the CPU."""
+    """Returns the second operand of a product or a quotient, which is not rounded if it is one number on the CPU."""
     is_number = isinstance(value, Tensor) and value.is_cpu and not value.dim()
     return scope.exact(value) if is_number else scope.promoted(value)
 
@@ -254,6 +260,9 @@ def rule_for(op: Any, arguments: Sequence[Any]) -> Rule | None:
 
 
 def name_and_overload(op: Any) -> tuple[str, str]:
-    """Another library's op keeps its namespace in its name, so that no table takes it for torch's."""
+    """Splits an op's name from its overload.
+
+    Another library's op keeps its namespace in its name, so that no table takes it for torch's.
+    """
     name, _, overload = op.name().removeprefix("aten::").partition(".")
     return name, overload

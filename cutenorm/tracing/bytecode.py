@@ -41,7 +41,7 @@ def inner_code(code: CodeType) -> list[CodeType]:
 
 
 def check_code(code: CodeType, names: Mapping[str, Any]) -> None:
-    """`names` are the function's globals."""
+    """Refuses bytecode whose effects a trace would miss. `names` are the function's globals."""
     for objection in objections(code, code.co_freevars, names):
         raise Unfollowed(f"{code.co_name} {objection}")
 

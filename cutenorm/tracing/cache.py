@@ -66,7 +66,10 @@ scenarios: Memo[Scenario] = Memo()  # by the kind of call
 
 
 def kind_of(function: Any, arguments: Sequence[Any]) -> Hashable:
-    """Calls of one kind may share a scenario, as a model's layers do. It holds no object of the user's but code."""
+    """Returns a key under which calls may share a scenario, as a model's layers do.
+
+    It holds no object of the user's but code.
+    """
     return getattr(function, "__code__", type(function)), *map(type, arguments[:1])
 
 
@@ -127,7 +130,10 @@ def traced(given: Call) -> Attempt:
 
 
 def unfit_type(tensors: Sequence[Tensor]) -> str | None:
-    """Another subclass may give any op a meaning of its own."""
+    """Says why a formula cannot take these kinds of tensor, if it cannot.
+
+    Another subclass may give any op a meaning of its own.
+    """
     sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     for tensor in tensors:
         if type(tensor) not in (*PLAIN_TYPES, *TRACING_TENSORS, sharded):
@@ -182,7 +188,10 @@ class Caller:
         return Refusal(reason) if reason else run_program(outcome, tensors)
 
     def find(self, given: Call, tensors: list[Tensor] | None) -> tuple[Program | Refusal, list[Tensor]]:
-        """`tensors` is what the guard of the most recent scenario has given."""
+        """Finds or traces the outcome of a call, and returns it with the call's tensors.
+
+        `tensors` is what the guard of the most recent scenario has given.
+        """
         recent = self.recent
         for scenario in dict.fromkeys([*recent, *scenarios.get(kind_of(*given[:2]), ())]):
             found = tensors if recent and scenario is recent[0] else scenario.guard(*given)

@@ -22,7 +22,7 @@ def unpermuted(step: ViewStep, rank: int) -> ViewStep:
 
 
 def regrouped(own: Sequence[int], viewed: Sequence[int], before: Sequence[int]) -> list[int] | None:
-    """The sizes that broadcast against `before` as `own` does against `viewed`, if there are any."""
+    """Returns the sizes that broadcast against `before` as `own` does against `viewed`, if there are any."""
     starts, viewed_starts = ([1, *accumulate(shape, mul)] for shape in (before, viewed))
     sizes = [1] * len(before)
     for low, high in pairwise(sorted(set(starts) & set(viewed_starts))):
@@ -37,7 +37,7 @@ def regrouped(own: Sequence[int], viewed: Sequence[int], before: Sequence[int]) 
 def opposite_views(
     frame: Intermediate, tensor: Tensor, depends_on: Callable[[int], None]
 ) -> tuple[ViewStep, ...] | None:
-    """For a tensor that broadcasts against `frame`: those after which it broadcasts against its base."""
+    """Returns the views after which a tensor that broadcasts against `frame` broadcasts against the frame's base."""
     shapes = [take_views(frame.base, frame.views[:count]).shape for count in range(len(frame.views) + 1)]
     found: list[ViewStep] = []
     for step, (before, viewed) in reversed(list(zip(frame.views, pairwise(shapes), strict=True))):

@@ -38,7 +38,10 @@ def no_objection(program: Program, tensors: Sequence[Tensor]) -> None:
 
 
 class FusedFunction(StandsIn):
-    """It is an object and no closure, so that a copy of a module that holds one uses the copy's own weights."""
+    """What `fuse` returns.
+
+    It is an object and no closure, so that a copy of a module that holds one uses the copy's own weights.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         update_wrapper(self, function, updated=())

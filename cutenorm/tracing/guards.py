@@ -25,7 +25,7 @@ PARAMETERS = ("function", "arguments", "keywords")
 
 
 class GuardWriter:
-    """A *source* is the name of one of the guard's variables."""
+    """Collects the lines of a guard. A *source* is the name of one of the guard's variables."""
 
     def __init__(self) -> None:
         self.lines: dict[str, None] = {}  # in order, each once
@@ -68,7 +68,7 @@ class GuardWriter:
 
     @property
     def key(self) -> Hashable:
-        """It is equal for guards that do the same, as long as both are alive."""
+        """Returns a value that is equal for guards that do the same, as long as both are alive."""
         return tuple(self.lines), tuple(self.constants)
 
     def compile(self) -> Guard:

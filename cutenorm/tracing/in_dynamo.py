@@ -90,7 +90,10 @@ def as_constant(value: Any) -> Any:
 
 
 def call_in_graph(name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """Where the function cannot be followed, Dynamo traces it as it would any other."""
+    """Runs a fused function while Dynamo traces it.
+
+    Where the function cannot be followed, Dynamo traces it as it would any other.
+    """
     arguments = tuple([as_constant(each) for each in arguments])
     keywords = {key: as_constant(each) for key, each in keywords.items()}
     values = [*arguments, *keywords.values()]

@@ -28,7 +28,10 @@ class Piece(NamedTuple):
 
 
 def with_signs_outside(roots: Sequence[Node]) -> list[Node]:
-    """In a form that depends neither on where a minus sign stands nor on the order of two terms. No bit changes."""
+    """Rewrites the roots in a form that depends neither on where a minus sign stands nor on the order of two terms.
+
+    No bit changes.
+    """
     seen: dict[Node, int] = {}
 
     def rule(node: Node) -> Node:
@@ -93,7 +96,7 @@ class Joiner:
             raise FusionError("fuse takes a rotation only with norms along the last axis")
 
     def translate(self, name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-        """The op's result, or None if it is no part of a rotation."""
+        """Returns the op's result, or None if it is no part of a rotation."""
         if name in ("cat", "stack"):
             return self.concatenate(op(*args, **kwargs), name == "stack", *args, **kwargs)
         if name == "empty_like" or (name == "detach" and self.unfilled.get(id(args[0])) == {}):  # torch adds the second
@@ -147,7 +150,7 @@ class Joiner:
         return target
 
     def pieces_of(self, nodes: Sequence[Node], leading: Sequence[int]) -> dict[Node, Piece]:
-        """Where no norm comes first, they are slices of arguments."""
+        """Finds the runs of columns that the nodes read. Where no norm comes first, they are slices of arguments."""
         used, recogniser = ancestors(nodes), self.recogniser
         found = {leaf: self.pieces[leaf] for leaf in used if leaf in self.pieces}
         for (index, views), leaf in [] if found else [each for each in recogniser.leaves.items() if each[1] in used]:
@@ -160,7 +163,7 @@ class Joiner:
         return found
 
     def with_tables(self, node: Node, pieces: dict[Node, Node], pairing: Pairing, size: int) -> Node:
-        """The arguments that meet a piece of `size` columns are tables."""
+        """Turns the arguments that meet a piece of `size` columns into tables."""
         tables = {
             leaf: steps.angles(leaf, pairing.head, size, *pairing)
             for source, leaf in self.recogniser.leaves.items()
@@ -206,7 +209,7 @@ class Joiner:
         return row if pairing.size == pairing.head else self.piece(Piece(row, rotated, pairing.head), "cat")
 
     def with_the_rest(self, nodes: Sequence[Node], places: Sequence[range], pieces: dict[Node, Piece]) -> Node:
-        """Columns that have been rotated, and those on either side of them."""
+        """Joins columns that have been rotated with those on either side of them."""
         rows, width = {leaf: each.row for leaf, each in pieces.items()}, places[-1].stop
         inside, outside = [], set()
         for node, place in zip(nodes, places, strict=True):

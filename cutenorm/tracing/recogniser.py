@@ -68,7 +68,10 @@ def is_view(op: Any) -> bool:
 
 
 class Recogniser(DispatchMode):
-    """Run it under inference_mode, where composite ops arrive whole, with autocast's casts before them."""
+    """Turns the ATen ops that torch code emits into the nodes of a formula.
+
+    Run it under inference_mode, where composite ops arrive whole, with autocast's casts before them.
+    """
 
     def __init__(self, has_dynamic_axes: bool, channels_last_ranks: tuple[int, ...]) -> None:
         """A GroupNorm of a channels-last input of one of these ranks keeps that layout, which torch's may not."""
@@ -120,7 +123,7 @@ class Recogniser(DispatchMode):
         return take_views(self.tensors[source.index_], source.views)
 
     def leaf(self, source: Source) -> Node:
-        """Every leaf counts as an element until the whole shape is known."""
+        """Returns the node of an input. Every leaf counts as an element until the whole shape is known."""
         dtype = dtype_name(self.tensor_of(source).dtype)
         if dtype not in FLOATS:
             raise Unsupported(f"on a tensor of {dtype}")
@@ -146,7 +149,7 @@ class Recogniser(DispatchMode):
         return self.through_views(traced.node, traced) if traced.views else traced.node
 
     def pointwise_sources(self, node: Node, traced: Intermediate) -> dict[Node, Source] | None:
-        """A view of pointwise arithmetic is that arithmetic on views of its leaves. These are those views."""
+        """Returns the views of its leaves that a view of pointwise arithmetic stands for."""
         nodes = ancestors(steps.expanded([node]))
         sources = {
             leaf: source for source, leaf in self.leaves.items() if leaf in nodes and self.tensor_of(source).dim()
@@ -182,7 +185,7 @@ class Recogniser(DispatchMode):
         )
 
     def frame_among(self, tensors: Sequence[Tensor], result: Tensor) -> Intermediate | None:
-        """A result with views that its operands cannot be given."""
+        """Finds a result with views that its operands cannot be given."""
         for tensor, traced in zip(tensors, map(self.lookup, tensors), strict=True):
             if not (traced.node and traced.views and tensor.shape == result.shape and tensor.numel()):
                 continue
@@ -320,7 +323,7 @@ class Recogniser(DispatchMode):
         return result
 
     def quantising(self, operands: Sequence[Tensor], *request: Any) -> list[Tensor]:
-        """`quantise` or a `*_quant` function, whose steps join those of the function."""
+        """Takes a call of `quantise` or a `*_quant` function, whose steps join those of the traced function."""
         formula = from_text(request[1])
         if formula.outputs[0].dtype not in CODE_MAX or formula.parts[1:] or pairings(formula):
             raise Unsupported("but for `quantise` and the `*_quant` functions; write the rest in plain torch")
@@ -366,7 +369,10 @@ class Recogniser(DispatchMode):
             raise Unfollowed("it writes to a tensor from outside, through `detach`")
 
     def laid_out_for_groups(self, x: Tensor, result: Tensor) -> Tensor:
-        """torch may change a GroupNorm's memory format, which takes a slow kernel. Callers can keep their own."""
+        """Returns a GroupNorm's result in the layout that it will have.
+
+        torch may change a GroupNorm's memory format, which takes a slow kernel. Callers can keep their own.
+        """
 
         def is_channels_last(tensor: Tensor) -> bool:
             is_image = tensor.shape == x.shape and x.dim() in self.channels_last_ranks
@@ -419,7 +425,7 @@ def frozen(argument: Any) -> Any:
 
 
 def count_norms(roots: Sequence[Node]) -> int:
-    """Each has one root of a reduction."""
+    """Counts the norms that the roots need, each of which takes one square root of a reduction."""
     nodes = ancestors(steps.expanded(roots))
     roots_of_rows = (each for each in nodes if each.step in ("sqrt", "rsqrt") and not each.is_wide)
     return sum(any(source.reduces for source in ancestors([each])) for each in roots_of_rows)

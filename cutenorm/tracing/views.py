@@ -30,7 +30,10 @@ FUNCTIONS = {name: getattr(torch, name) for name in ("permute", "movedim", "tran
 
 
 def number_to_device(number: Tensor, device: torch.device) -> Tensor:
-    """torch lets a CPU tensor with no axes meet CUDA tensors. A fill needs no synchronisation, as a copy does."""
+    """Moves a CPU tensor with no axes to the device, since torch lets one meet CUDA tensors.
+
+    A fill needs no synchronisation, as a copy does.
+    """
     if type(number) is Tensor and not number.requires_grad and not torch.compiler.is_compiling():
         return torch.full((), number.item(), dtype=torch.float32, device=device)
     return number.to(device, torch.float32)
@@ -99,7 +102,7 @@ class RowView(NamedTuple):
         return self.order != tuple(sorted(self.order))
 
     def steps_for(self, tensor: Tensor, width: int) -> tuple[ViewStep, ...]:
-        """That do the same to a tensor which broadcasts against rows of `width`."""
+        """Returns the steps that do the same to a tensor which broadcasts against rows of `width`."""
         found, rank = list[ViewStep](), len(self.order) + 1
         if self.is_permuted and any(size != 1 for size in tensor.shape[:-1]):
             found += [NEW_FIRST_AXIS] * (rank - tensor.dim())
@@ -110,7 +113,7 @@ class RowView(NamedTuple):
 
 
 def row_view(shape: Sequence[int], views: Sequence[ViewStep]) -> RowView | None:
-    """What `views` do to a tensor of that shape, if they only reorder its leading axes and pick columns."""
+    """Returns what `views` do to a tensor of that shape, if they only reorder its leading axes and pick columns."""
     view = whole = torch.empty(math.prod(shape) + 1, device="meta")[1:].view(tuple(shape))
     for step in views:
         view = take_views(view, [step])

@@ -41,7 +41,10 @@ ABSENT = object()
 
 
 class Globals(dict):
-    """The interpreter calls `__getitem__` for each global and builtin of a function that has these globals."""
+    """The watched globals of a function's copy.
+
+    The interpreter calls `__getitem__` for each global and builtin of a function that has these globals.
+    """
 
     def __init__(self, watcher: "Watcher", real: dict[str, Any]) -> None:
         super().__init__(__builtins__={"__import__": watcher.imported})
@@ -74,7 +77,7 @@ class Watcher:
         trace.questions.ask_real_tensor = self.ask_real_tensor
 
     def run(self, names: Sequence[str]) -> Any:
-        """`names` are those of the positional arguments."""
+        """Runs the watched copy of the call. `names` are those of the positional arguments."""
         arguments, keywords = self.values["arguments"], self.values["keywords"]
         self.guard.require(f"len(arguments) == {len(arguments)} and len(keywords) == {len(keywords)}")
         if len(keywords) > 1:  # Their order shows in **kwargs.

@@ -19,18 +19,22 @@ def has_few_rows(rows: int, width: int) -> bool:
 
 
 def row_count_samples(width: int) -> list[int]:
-    """A row count for each tiling that rows of this width can get."""
+    """Returns a row count for each tiling that rows of this width can get."""
     return [max(1, min(2, FEW_ELEMENTS // width)), FEW_ELEMENTS // width + 2]
 
 
 def axis_size_samples(elements: int) -> list[int]:
-    """For a leading axis whose entries have that many elements: few and many, with whole runs of rows and without."""
+    """Returns sizes to try for a leading axis whose entries have that many elements: few and many, with whole runs of
+    rows and without.
+    """
     many = SHARING_ROWS * max(64, MOST_PREFETCHED // SHARING_ROWS // elements + 1)
     return [1, 3, SHARING_ROWS, many, many + 1]
 
 
 def tiling_for(spec: NormSpec, target: Target, few_rows: bool) -> Tiling | None:
-    """The best that fits in shared memory, or None if the operands' accesses need more than the target has."""
+    """Returns the best tiling that fits in shared memory, or None if the operands' accesses need more than the target
+    has.
+    """
     tilings = (
         forward_tilings(spec, target, few_rows)
         if spec.kernel == "forward"

@@ -18,12 +18,12 @@ def has_short_segments(segments: int, rows: int, width: int) -> bool:
 
 
 def is_heavy(spec: NormSpec) -> bool:
-    """In registers, and in instructions for each byte."""
+    """Tests whether a backward needs many registers, and many instructions for each byte."""
     return column_sums(spec) > 1 or is_crowded(spec)
 
 
 def most_threads(spec: NormSpec, vectors: int) -> int:
-    """In a block, before its kernel spills, which took 1.2 to 2.0.
+    """Returns the most threads that a block can have before its kernel spills. Kernels that spilled took 1.2 to 2.0.
 
     Rows of odd width need many warps to hide their instructions: 4097 took 1.79 with 192 threads, and 1.33 with 384.
     """
@@ -41,7 +41,10 @@ def wide_shapes(spec: NormSpec, target: Target) -> list[tuple[int, int]]:
 
 
 def odd_width_split(spec: NormSpec, target: Target, size: int) -> Tiling | None:
-    """The one of which most fit in a block. A warp's edges cost as much as a vector, so three win a tie."""
+    """Returns the split of an odd width of which most fit in a block.
+
+    A warp's edges cost as much as a vector, so three vectors win a tie.
+    """
     if is_heavy(spec) and not is_crowded(spec) and 3 * WARP * size < spec.width <= 4 * WARP * size:
         return row_split(spec.width, size, 4)  # one warp needs no barrier: LayerNorm at width 1001, 1.33 -> 1.21
     fewest = cluster_split(spec.width, size, target, [(most_threads(spec, 3), 3)])

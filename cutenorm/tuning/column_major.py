@@ -14,12 +14,15 @@ FEWEST_TILE_ROWS = 16  # a sector of 16-bit values
 
 
 def is_too_wide(width: int, element_bytes: int, target: Target) -> bool:
-    """For a tile of column-major rows that is worth having."""
+    """Tests whether column-major rows are too wide for a tile that is worth having."""
     return FEWEST_TILE_ROWS * width * element_bytes > 0.6 * target.shared_memory
 
 
 def column_major_tilings(spec: NormSpec, plain: Tiling) -> Iterator[Tiling]:
-    """A tile of 64 rows makes whole cache lines. Wider rows get 32, or as many as fit."""
+    """Yields the tilings for column-major operands, the best first.
+
+    A tile of 64 rows makes whole cache lines. Wider rows get 32, or as many as fit.
+    """
     if plain.cluster > 1 or plain.column_tiles > 1:
         return
     forward, narrow = spec.kernel == "forward", spec.width < 256

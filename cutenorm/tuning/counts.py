@@ -5,7 +5,7 @@ from ..specs.rows import NormSpec, Role
 
 
 def row_bytes(spec: NormSpec, written: bool = False) -> int:
-    """What one row reads, or writes, beside its parameters and statistics."""
+    """Returns the bytes that one row reads, or writes, beside its parameters and statistics."""
     return spec.width * max(1, sum(each.itemsize for each in spec.having(Role.STREAM, written)))
 
 
@@ -14,17 +14,20 @@ def streams(spec: NormSpec, written: bool = False) -> int:
 
 
 def takes_moments(spec: NormSpec) -> bool:
-    """A Welford step takes about twice the instructions of a sum of squares."""
+    """Tests whether the formula takes a mean and a variance.
+
+    A Welford step takes about twice the instructions of a sum of squares.
+    """
     return any(STEPS[first.step].merge == "moments" for first, *_ in spec.exchanges)
 
 
 def column_sums(spec: NormSpec) -> int:
-    """Sums along a row. The terms of each stay in registers until its result is known."""
+    """Counts the sums along a row. The terms of each stay in registers until its result is known."""
     return sum(map(len, spec.exchanges))
 
 
 def accumulators(spec: NormSpec) -> int:
-    """Sums over rows. Each takes a register for every column that a thread holds."""
+    """Counts the sums over rows. Each takes a register for every column that a thread holds."""
     return sum(output.spans is not None and output.extent == "element" for output in spec.formula.outputs)
 
 
@@ -33,20 +36,22 @@ def writes_bytes(spec: NormSpec) -> bool:
 
 
 def is_packed(spec: NormSpec) -> bool:
-    """Whether it writes two codes in a byte."""
+    """Tests whether the kernel writes two codes in a byte."""
     return bool(spec.having(Role.PACKED, written=True))
 
 
 def updates_a_stream(spec: NormSpec) -> bool:
-    """It reads two streams and writes two, as a residual add does."""
+    """Tests whether the kernel reads two full-size tensors and writes two, as a residual add does."""
     return streams(spec) > 1 and streams(spec, written=True) > 1
 
 
 def is_long(spec: NormSpec) -> bool:
-    """Whether it has steps of many instructions beside its arithmetic: random bits, or a rotation."""
+    """Tests whether the formula has steps of many instructions beside its arithmetic: random bits, or a rotation."""
     return any(each.step in ("dropout", "rotate") for each in spec.formula.nodes)
 
 
 def is_crowded(spec: NormSpec) -> bool:
-    """Whether a backward keeps more than LayerNorm's four values for each column: two terms and two sums over rows."""
+    """Tests whether a backward keeps more than LayerNorm's four values for each column: two terms and two sums over
+    rows.
+    """
     return spec.costly_steps > 0 or accumulators(spec) > 2 or len(spec.exchanges) > 1

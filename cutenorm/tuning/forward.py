@@ -21,7 +21,9 @@ REGISTERS = 2**16  # of an SM
 
 
 def takes_long_runs(spec: NormSpec, target: Target) -> bool:
-    """FP4 in software is near the issue limit. Swizzled, four vectors took 1.16 to 1.20, and eight 1.07 to 1.12.
+    """Tests whether each thread should hold many vectors.
+
+    FP4 in software is near the issue limit. Swizzled, four vectors took 1.16 to 1.20, and eight 1.07 to 1.12.
 
     That needs registers for all the parameters: with a late weight, eight took 1.33.
     """
@@ -55,7 +57,10 @@ def parameter_registers(spec: NormSpec, tiling: Tiling) -> int:
 
 
 def for_few_rows(spec: NormSpec, tiling: Tiling) -> Tiling:
-    """At 16 x 7168: 1.90 with late parameters, 1.12 with early ones, and 0.81 with everything prefetched."""
+    """Adapts a tiling to a launch of one wave.
+
+    At 16 x 7168: 1.90 with late parameters, 1.12 with early ones, and 0.81 with everything prefetched.
+    """
     early = parameter_registers(spec, tiling) + 12 * tiling.vectors + 24 <= REGISTERS // max(
         tiling.threads_per_row, 256
     )
@@ -66,7 +71,10 @@ def for_few_rows(spec: NormSpec, tiling: Tiling) -> Tiling:
 
 
 def with_few_blocks(spec: NormSpec, tiling: Tiling) -> Tiling | None:
-    """For an add. With 64 KB of rows on an SM at a time, 1024 x 4096 took 0.94; with as many as fit, 1.06."""
+    """Limits the blocks on an SM, for a fused add.
+
+    With 64 KB of rows on an SM at a time, 1024 x 4096 took 0.94; with as many as fit, 1.06.
+    """
     blocks = min(64 * 1024 * tiling.cluster // (row_bytes(spec) * tiling.tile_rows), 1536 // tiling.threads)
     if blocks < 2 or tiling.vectors > 4:
         return None
@@ -110,7 +118,10 @@ def for_many_rows(spec: NormSpec, target: Target, tiling: Tiling) -> Tiling:
 
 
 def with_prefetch(spec: NormSpec, tiling: Tiling) -> Tiling:
-    """Looking ahead costs 3% where reads outnumber writes (a gate, FP8 output), and 3% on the widest rows."""
+    """Adds the prefetches into the L2 cache.
+
+    Looking ahead costs 3% where reads outnumber writes (a gate, FP8 output), and 3% on the widest rows.
+    """
     tile = row_bytes(spec) * tiling.tile_rows
     ahead = row_bytes(spec) <= row_bytes(spec, written=True) and tiling.vectors <= 6
     prefetched = PREFETCHED_BYTES_WITH_ADD if updates_a_stream(spec) else PREFETCHED_BYTES

@@ -46,7 +46,10 @@ class Sample:
 
     @property
     def vectors_along(self) -> Literal["channels", "pixels"]:
-        """Where no vector divides the pixels, a thread gathers one of channels, and its neighbours the next pixels."""
+        """Picks the axis along which a thread's vectors lie.
+
+        Where no vector divides the pixels, a thread gathers one of channels, and its neighbours the next pixels.
+        """
         return "channels" if self.channels_last or self.pixels % self.vector_size else "pixels"
 
     @property
@@ -60,7 +63,7 @@ class Sample:
         return bool(self.bytes_of(self.channels) <= self.streams * SMALL_SAMPLE)
 
     def slab_sizes(self) -> list[int]:
-        """The channels of whole groups that one block can hold; those that make whole vectors, if any do."""
+        """Returns the channels of whole groups that one block can hold; those that make whole vectors, if any do."""
         sizes = range(self.group_size, min(self.channels, self.most_channels) + 1, self.group_size)
         dividing = [size for size in sizes if self.channels % size == 0]
         if self.vectors_along == "pixels":
@@ -72,7 +75,7 @@ class Sample:
 
 
 def tiling_of(sample: Sample, channels: int, cluster: int, threads: int) -> SlabTiling:
-    """With about that many threads, and two vectors in each turn if they are small."""
+    """Returns a tiling with about that many threads, and with two vectors in each iteration if they are small."""
     threads_along: Literal["channels", "pixels"] = "channels" if sample.channels_last else "pixels"
     batch = 2 if sample.element_bytes <= 4 else 1
     tiling = SlabTiling(sample.vector_size, sample.vectors_along, threads_along, channels, 1, batch, 3, cluster, 0)
@@ -92,7 +95,10 @@ def tiling_of(sample: Sample, channels: int, cluster: int, threads: int) -> Slab
 
 
 def cluster_for(sample: Sample, channels: int, target: Target) -> int:
-    """Pairs of blocks are best while they have room: 2 x 1280 x 32 x 32 took 1.24 so, and 1.69 in fours."""
+    """Picks the size of the cluster that holds a slab.
+
+    Pairs of blocks are best while they have room: 2 x 1280 x 32 x 32 took 1.24 so, and 1.69 in fours.
+    """
     cluster, slab = 1, sample.bytes_of(channels)
     while cluster < (LARGEST_CLUSTER if target.clusters else 1):
         too_few = sample.channels // channels * cluster < 64 and slab >= cluster * 32 * KIB
@@ -103,7 +109,7 @@ def cluster_for(sample: Sample, channels: int, target: Target) -> int:
 
 
 def on_chip_tiling(sample: Sample, target: Target) -> SlabTiling | None:
-    """One in which a cluster holds a slab in its shared memory, and so reads it once."""
+    """Returns a tiling in which a cluster holds a slab in its shared memory, and so reads it once."""
     if not (sizes := sample.slab_sizes()):
         return None
     long_enough = SHORTEST_RUN // ITEMSIZE[sample.dtype] if sample.channels_last else 0
@@ -131,7 +137,10 @@ def spread_tilings(sample: Sample, target: Target) -> Iterator[SlabTiling]:
 
 
 def spread_tiling(sample: Sample, target: Target) -> SlabTiling:
-    """A block merges all its groups' states, so a small sample gets narrow slabs."""
+    """Returns the fastest tiling for a launch for each pass.
+
+    A block merges all its groups' states, so a small sample gets narrow slabs.
+    """
     sizes, is_small = sample.slab_sizes() or [sample.most_channels], sample.is_small and sample.channels_last
     narrow = next((size for size in sizes if size >= 128), sizes[-1]) if is_small else sizes[-1]
     threads = MOST_THREADS if is_small and sample.streams == 1 else 256
@@ -142,7 +151,10 @@ def spread_tiling(sample: Sample, target: Target) -> SlabTiling:
 
 
 def splits_of(sample: Sample, tiling: SlabTiling, slabs: int) -> int:
-    """The blocks that share a slab. A sample's come to a multiple of the SMs, which then end together."""
+    """Returns how many blocks share a slab.
+
+    A sample's blocks come to a multiple of the SMs, which then end together.
+    """
     # A backward is as fast with one block on each SM, and gets more only to keep a thread's sums short.
     blocks, least = SMS, 8 * MIB if sample.is_small or sample.is_gradient else LEAST_BLOCK_BYTES
     while blocks < MOST_BLOCKS and sample.bytes_of(sample.channels) >= 2 * blocks * least:
@@ -154,6 +166,6 @@ def splits_of(sample: Sample, tiling: SlabTiling, slabs: int) -> int:
 
 
 def for_batch(tiling: SlabTiling, sample: Sample, samples: int) -> SlabTiling:
-    """All that depends on the batch size. It changes no bit."""
+    """Sets all of a tiling that depends on the batch size. That changes no bit of a result."""
     fits = samples * sample.bytes_of(sample.channels) <= MOST_PREFETCHED
     return tiling if fits else replace(tiling, prefetched_turns=0)

@@ -7,7 +7,7 @@ RESERVED_BYTES, GRANULE_BYTES = 1024, 128  # of shared memory, for each block
 
 
 def block_limit(tiling: Tiling, blocks: int, fitting: int, multiprocessors: int) -> int:
-    """For a grid of `blocks`, of which an SM has room for `fitting`.
+    """Returns the most blocks that may share an SM, for a grid of `blocks` of which an SM has room for `fitting`.
 
     The next launch's blocks move in while this one runs. If only some of them find room, the rest crowd onto the SMs
     that end first: an add at 365 x 2880 took 1.28 that way.
@@ -20,5 +20,5 @@ def block_limit(tiling: Tiling, blocks: int, fitting: int, multiprocessors: int)
 
 
 def limiting_shared_memory(limit: int, target: Target) -> int:
-    """The least that keeps a further block out, which leaves the most for the L1 cache."""
+    """Returns the least shared memory that keeps a further block out, which leaves the most for the L1 cache."""
     return (target.shared_memory + RESERVED_BYTES) // (limit + 1) - RESERVED_BYTES + GRANULE_BYTES

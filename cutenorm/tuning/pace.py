@@ -20,6 +20,6 @@ class Memory(NamedTuple):
 
 
 def least_nanoseconds(read_bytes: int, written_bytes: int, many_streams: bool, memory: Memory) -> float:
-    """The time over which a launch spreads its reads. It is 0 where they could all come from the L2 cache."""
+    """Returns the time over which a launch spreads its reads. It is 0 where they could all come from the L2 cache."""
     rate = memory.peak_bytes_per_nanosecond * (SHARE_WITH_MANY_STREAMS if many_streams else SHARE)
     return (read_bytes + written_bytes) / rate if rate and read_bytes > memory.l2_bytes else 0.0

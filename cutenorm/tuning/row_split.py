@@ -13,7 +13,9 @@ LARGEST_CLUSTER = 8
 
 
 def row_split(width: int, size: int, vectors: int, cluster: int = 1, lanes: int = WARP) -> Tiling:
-    """The fewest threads, in multiples of `lanes`, that hold the row with at most `vectors` vectors a thread."""
+    """Returns the fewest threads, in multiples of `lanes`, that hold the row with at most `vectors`
+    vectors a thread.
+    """
     needed = ceil_div(width, size * cluster)
     threads = ceil_div(needed, vectors)
     threads = power_of_two(threads) if threads <= lanes else ceil_div(threads, lanes) * lanes
@@ -21,7 +23,10 @@ def row_split(width: int, size: int, vectors: int, cluster: int = 1, lanes: int 
 
 
 def cluster_split(width: int, size: int, target: Target, shapes: list[tuple[int, int]]) -> Tiling:
-    """The first of these (threads, vectors) that holds the row in a cluster. If none does, the row is streamed."""
+    """Returns the first of these (threads, vectors) that holds the row in a cluster.
+
+    If none does, the row is streamed.
+    """
     most = LARGEST_CLUSTER if target.clusters else 1
     for threads, vectors in shapes:
         cluster = power_of_two(ceil_div(width, threads * vectors * size))
@@ -32,7 +37,7 @@ def cluster_split(width: int, size: int, target: Target, shapes: list[tuple[int,
 
 
 def rotated_split(spec: NormSpec) -> Tiling | None:
-    """A row that rotates stays in one block, however wide it is."""
+    """Returns the split of a wide row that rotates, which stays in one block however wide it is."""
     size = vector_size_of(spec.row_dtype)
     if spec.width > 768 * size:
         return row_split(spec.width, size, max(3, ceil_div(spec.width, 512 * size)))
@@ -69,6 +74,9 @@ def best_split(spec: NormSpec, vector_counts: range, idle_cost: float) -> Tiling
 
 
 def whole_warps(tiling: Tiling, block_rows: int) -> int:
-    """At most that many rows, but enough to fill a warp; past 16, a multiple of 16, as the backward adds them up."""
+    """Rounds a block's rows down, but keeps enough to fill a warp.
+
+    Past 16 they are a multiple of 16, as the backward adds them up.
+    """
     multiple = max(WARP // tiling.lanes, 16 if block_rows > 16 else 1)
     return max(multiple, block_rows // multiple * multiple)

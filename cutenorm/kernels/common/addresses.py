@@ -14,13 +14,13 @@ UNSIGNED = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
 
 
 def pointer(address: Address, dtype: type[Numeric], alignment: int) -> cute.Pointer:
-    """Nothing checks `alignment`: the plan promises it."""
+    """Makes a pointer into global or shared memory. Nothing checks `alignment`: the plan promises it."""
     space = cutlass.AddressSpace.gmem if isinstance(address, Int64) else cutlass.AddressSpace.smem
     return cute.make_ptr(dtype, address, space, assumed_align=alignment)
 
 
 def memory(address: Address, dtype: type[Numeric], count: int = 1) -> cute.Tensor:
-    """`count` values at an address that is aligned to their total size, or to 16 bytes."""
+    """Returns `count` values at an address that is aligned to their total size, or to 16 bytes."""
     return cute.make_tensor(pointer(address, dtype, min(count * dtype.width // 8, 16)), cute.make_layout(count))
 
 
@@ -45,7 +45,7 @@ def prefetch_l2(address: Int64) -> None:
 
 
 def word_atom(words: int, asynchronous: bool = False) -> cute.CopyAtom:
-    """Moves up to 128 bits. Only the 16-byte form of cp.async can bypass the L1 cache."""
+    """Returns a copy atom that moves up to 128 bits. Only the 16-byte form of cp.async can bypass the L1 cache."""
     modes = cute.nvgpu.LoadCacheMode
     cp_async = cute.nvgpu.cpasync.CopyG2SOp(modes.GLOBAL if words >= 4 else modes.ALWAYS)
     operation = cp_async if asynchronous else cute.nvgpu.CopyUniversalOp()

@@ -68,7 +68,7 @@ unless_positive = elementwise(lambda test, a: select(test > 0.0, 0.0, a))
 
 
 def divide(a: Value, b: Value) -> Value:
-    """A whole vector shares one reciprocal."""
+    """Divides, with one reciprocal for a whole vector where the divisor is a scalar."""
     return (
         a * quotient(1.0, b) if isinstance(a, cute.TensorSSA) and not isinstance(b, cute.TensorSSA) else quotient(a, b)
     )
@@ -97,7 +97,7 @@ def fma_form(node: Node) -> tuple[Node | float, ...] | None:
 
 
 def evaluate(node: Node, value_of: Callable[[Node], Value]) -> Value:
-    """A literal, or a pointwise step."""
+    """Emits the instructions of a literal or a pointwise step."""
     if node.step == "literal":
         return Float32(float(node.name))
     if node.step == "round" and (terms := fma_form(node.inputs[0])):
@@ -125,7 +125,11 @@ def thread_sum(vectors: list[Vector]) -> Float32:
 
 
 def thread_squares(vectors: list[Vector]) -> Float32:
-    """Two chains of fused multiply-adds a vector: no spare additions, and short enough to hide their latency."""
+    """Sums the squares of a thread's elements.
+
+    Two chains of fused multiply-adds for each vector need no spare additions, and are short enough to hide their
+    latency.
+    """
     chains = []
     for values in map(elements, vectors):
         for first in range(2):
@@ -137,7 +141,7 @@ def thread_squares(vectors: list[Vector]) -> Float32:
 
 
 def thread_moments(vectors: list[Vector], columns: Columns) -> State:
-    """(count, mean, M2) of a thread's elements. Summing distances from the first keeps a large mean exact."""
+    """Returns (count, mean, M2) of a thread's elements. Summing distances from the first keeps a large mean exact."""
     count, pivot = columns.count(), vectors[0][0]
     distances = pairwise([columns.masked(k, vector - pivot) for k, vector in enumerate(vectors)], operator.add)
     share = Float32(1 / count) if isinstance(count, float) else cute.arch.rcp_approx(cute.arch.fmax(count, Float32(1)))
@@ -150,20 +154,26 @@ def thread_peak(vectors: list[Vector]) -> Float32:
 
 
 def block_peak(vector: Vector, size: int) -> Float32:
-    """A block of columns is the same vector of neighbouring lanes."""
+    """Returns the largest magnitude in a block of columns, which is the same vector of neighbouring lanes."""
     return butterfly([thread_peak([vector])], larger, size // cute.size(vector.shape))[0]
 
 
 @elementwise
 def power_of_two_scale(peak: Float32, largest: Float32) -> Float32:
-    """Subtracting the bits subtracts the exponents, and whatever is left of the mantissas carries into the result's."""
+    """Returns the least power of two by which `peak` must be divided to be at most `largest`.
+
+    Subtracting the bits subtracts the exponents, and whatever is left of the mantissas carries into the result's.
+    """
     bits = (peak.bitcast(Int32) - largest.bitcast(Int32) + 0x3FFFFFFF) & -0x00800000
     return select(peak == peak, cute.math.max(bits, Int32(0x00400000)).bitcast(Float32), peak)
 
 
 @elementwise
 def e4m3_scale(a: Float32) -> Float32:
-    """Beside a number 2^20 times as large, only four of its bits are left. Below 2^-6, the step stays the same."""
+    """Rounds a magnitude to e4m3.
+
+    Beside a number 2^20 times as large, only four of its bits are left. Below 2^-6, the step stays the same.
+    """
     size = minimum(cute.math.abs(a), QUANT_MAX[E4M3])
     anchor = maximum(size, 1.5 * 2.0**-6)
     return rounded_fma(anchor, 2.0**20, -rounded_fma(anchor, 2.0**20, -size))
@@ -176,7 +186,10 @@ def inverse_power_of_two(scale: Float32) -> Float32:
 
 
 def exact_quotient(a: Value, scale: Value) -> Value:
-    """The nearest reciprocal of a four-bit number is never too small, so a truncated product lands on every tie."""
+    """Divides by a scale of four bits, with ties where exact division has them.
+
+    The nearest reciprocal of a four-bit number is never too small, so a truncated product lands on every tie.
+    """
     estimate = elementwise(cute.arch.rcp_approx)(scale)  # no code for subnormals: that takes a global scale of 2^117
     nearest = rounded_fma(rounded_fma(-scale, estimate, 1.0), estimate, estimate)
     return truncated_product(a, unless_zero(scale, nearest))

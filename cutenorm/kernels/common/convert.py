@@ -50,7 +50,10 @@ def unpack(words: Words, dtype: str) -> Vector:
 
 
 def pack(values: Vector, dtype: str, target: Target | None = None) -> list[Int32]:
-    """Rounds to nearest even. Codes saturate. With no target, it takes only the instructions that all cards have."""
+    """Rounds values to nearest even, and packs them into words.
+
+    Codes saturate. With no target, it takes only the instructions that all cards have.
+    """
     if dtype == "float32":
         return elements(values.bitcast(Int32))
     if dtype == E8M0:  # only powers of two come here
@@ -67,7 +70,7 @@ def pack(values: Vector, dtype: str, target: Target | None = None) -> list[Int32
 
 
 def is_exact_in(dtype: str, term: Node | float) -> bool:
-    """Whether a 16-bit dtype holds all of its values. Eighths up to 16 fit in either."""
+    """Tests whether a 16-bit dtype holds all the values that a term can have. Eighths up to 16 fit in either."""
     if isinstance(term, Node) and term.step != "literal":
         return term.dtype == dtype
     value = float(term.name) if isinstance(term, Node) else term
@@ -87,7 +90,7 @@ def packed_constant(value: float, dtype: str) -> Int32:
 
 
 def joined(parts: Words, itemsize: int) -> list[Int32]:
-    """Words from zero-extended elements, lowest address first."""
+    """Returns words from zero-extended elements, lowest address first."""
     per_word, words = 4 // itemsize, []
     for first in range(0, len(parts), per_word):
         shifted = [parts[first + index] << (8 * itemsize * index) for index in range(1, per_word)]
@@ -96,13 +99,13 @@ def joined(parts: Words, itemsize: int) -> list[Int32]:
 
 
 def element_bits(words: Words, index: int, itemsize: int) -> Int32:
-    """A word whose low bytes are element `index`."""
+    """Returns a word whose low bytes are element `index`."""
     word, byte = divmod(index * itemsize, 4)
     return words[word] >> (8 * byte) if byte else words[word]
 
 
 def funnelled(words: Words, bits: Int32, itemsize: int) -> list[Int32]:
-    """One word fewer, starting `bits` modulo 32 into the first."""
+    """Shifts a run of words down by `bits` modulo 32, which leaves one word fewer."""
     if itemsize == 4:
         return list(words[:-1])
     shift = "shf.r.wrap.b32 {$w0}, {$r0}, {$r1}, {$r2};"
@@ -126,7 +129,10 @@ def transpose_words(words: list[Int32]) -> list[Int32]:
 
 
 def fp4_word(values: list[Float32], target: Target | None) -> Int32:
-    """Eight e2m1 codes. Before Blackwell, the conversion to e5m2 does the rounding and the saturation."""
+    """Packs eight e2m1 codes into a word.
+
+    Before Blackwell, the conversion to e5m2 does the rounding and the saturation.
+    """
     if target and target.fp4_convert:
         return ptx(FP4_PACK, write_only_types=[Int32], read_only_args=values)
     even, odd = (
@@ -159,7 +165,7 @@ def merged(mask: int, chosen: Int32, otherwise: Int32) -> Int32:
 
 
 def fp8_code(value: Float32, dtype: str) -> Int32:
-    """What cvt.rn.satfinite gives, in integer arithmetic, for cards that lack the instruction."""
+    """Returns what cvt.rn.satfinite gives, in integer arithmetic, for cards that lack the instruction."""
     mantissa, bias = FP8_MANTISSA_AND_BIAS[dtype]
     dropped = 23 - mantissa
     size = cute.math.abs(value)

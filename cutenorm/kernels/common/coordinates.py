@@ -21,12 +21,17 @@ def split_index(index: Index, divisor: int) -> tuple[Int32, Int32]:
 
 
 def widened(index: Index) -> Int64:
-    """Indices are never negative, and multiplying by an unsigned one takes fewer instructions."""
+    """Widens an index to 64 bits.
+
+    Indices are never negative, and multiplying by an unsigned one takes fewer instructions.
+    """
     return index if isinstance(index, Int64) else Int64(Uint64(Uint32(index)))
 
 
 def unravel(index: Index, axes: range, arguments: Arguments) -> list[Index]:
-    """`cute.idx2crd` over `axes`, but with each division turned into a multiplication and a shift by the host."""
+    """Splits an index into coordinates as `cute.idx2crd` does, but the host has turned each division into a
+    multiplication and a shift.
+    """
     found: list[Index] = []
     signed, unsigned = (Int64, Uint64) if isinstance(index, Int64) else (Int32, Uint32)
     for axis in reversed(axes[1:]):
@@ -83,7 +88,10 @@ class ThreadIndex:
 
 
 def thread_value_layout(tiling: Tiling, values: int) -> cute.Layout:
-    """((lane, warp), (value, vector)) -> the place in a block's part of a row, with `values` values in a vector."""
+    """Returns the layout that maps ((lane, warp), (value, vector)) to a position in a block's part of a row.
+
+    A vector has `values` values.
+    """
     lanes, vectors = tiling.lanes, tiling.vectors
     return cute.make_layout(
         ((lanes, tiling.warps), (values, vectors)), stride=((values, lanes * vectors * values), (1, lanes * values))
@@ -105,17 +113,17 @@ class Columns(NoLoopState):
         self.tail = width % tiling.vector_size  # elements after the last whole vector
 
     def partition(self, atom: cute.CopyAtom, tile: cute.Tensor, values: int) -> list[cute.Tensor]:
-        """This thread's vectors of a block's part of a row, through a thread-value tiled copy."""
+        """Returns this thread's vectors of a block's part of a row, through a thread-value tiled copy."""
         tiled_copy = cute.make_tiled_copy(atom, thread_value_layout(self.tiling, values), (cute.size(tile),))
         own = cute.logical_divide(tiled_copy.get_slice(self.thread.in_row).partition_S(tile), cute.make_layout(values))
         return [cute.coalesce(own[None, k]) for k in range(self.tiling.vectors)]
 
     def start(self, k: int) -> Index:
-        """The first column of vector `k`."""
+        """Returns the first column of vector `k`."""
         return self.first + (self.lane + k * self.tiling.lanes) * self.tiling.vector_size
 
     def holds(self, k: int, element: int = 0) -> Predicate:
-        """Whether that element of vector `k` is inside the row. Plain True where it is for every thread."""
+        """Tests whether that element of vector `k` is inside the row. Plain True where it is for every thread."""
         if self.last_first + ((k + 1) * self.tiling.lanes - 1) * self.tiling.vector_size + element < self.width:
             return True
         return self.start(k) < (self.width if element < self.tail else self.width - self.tail)
@@ -124,20 +132,20 @@ class Columns(NoLoopState):
         return self.holds(k, self.tiling.vector_size - 1)
 
     def may_hold_tail(self, k: int) -> bool:
-        """Whether vector `k` is, for some thread, the one in which the row ends early."""
+        """Tests whether vector `k` is, for some thread, the one in which the row ends early."""
         return self.tail > 0 and self.width // self.tiling.vector_size // self.tiling.lanes % self.tiling.vectors == k
 
     def holds_tail(self, k: int) -> Predicate:
         return self.start(k) == self.width - self.tail
 
     def masked(self, k: int, values: Vector) -> Vector:
-        """`values`, with zeros past the end of the row."""
+        """Returns `values` with zeros past the end of the row."""
         if self.holds_all(k) is True:
             return values
         return vector_of([select(self.holds(k, index), value, 0.0) for index, value in enumerate(elements(values))])
 
     def count(self) -> Scalar:
-        """How many elements of the row this thread holds."""
+        """Returns how many elements of the row this thread holds."""
         size, total = self.tiling.vector_size, 0.0
         for k in range(self.tiling.vectors):
             if self.holds_all(k) is True:

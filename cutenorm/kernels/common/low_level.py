@@ -33,6 +33,6 @@ def loop(start: Int32 | int, stop: Int32 | int, step: Int32 | int = 1) -> Iterat
 
 
 def assembly(text: str, constraints: str, result: type[Numeric], *arguments: Numeric) -> Numeric:
-    """Inline PTX that names a special register, whose % `cute.arch.inline_ptx` would take for an operand."""
+    """Emits inline PTX that names a special register, whose % `cute.arch.inline_ptx` would take for an operand."""
     values = [argument.ir_value() for argument in arguments]
     return result(llvm.inline_asm(result.mlir_type, values, text, constraints, has_side_effects=True))

@@ -26,7 +26,7 @@ def larger(first: State, second: State) -> State:
 
 
 def merge_moments(first: State, second: State) -> State:
-    """Chan's merge of (count, mean, M2). It is exact on a constant row."""
+    """Merges two (count, mean, M2) states by Chan's formula. It is exact on a constant row."""
     (count_a, mean_a, m2_a), (count_b, mean_b, m2_b) = first, second
     count, delta = count_a + count_b, mean_b - mean_a
     if isinstance(count, float) and count_a == count_b:  # symmetric, so both lanes of a shuffle get the same bits
@@ -106,7 +106,11 @@ class RowReducer(NoLoopState):
 
     @cute.jit
     def exchange_in_cluster(self, values: list[Float32], lists: list[cute.Tensor], turn: Int32) -> None:
-        """Lane i writes to block i. Each block's barrier counts the bytes that have arrived."""
+        """Sends each of this warp's values to every block of the cluster, and waits for the others'. Lane i writes to
+        block i.
+
+        Each block's barrier counts the bytes that have arrived.
+        """
         barrier = self.barriers + (turn & 1)
         if self.thread.in_block == 0:
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * len(values) * self.warps * self.tiling.block_rows)

@@ -44,7 +44,7 @@ class StridedCopy(NoLoopState):
         return [first + index * self.step for index in range(min(self.tiling.vector_size, columns.width))]
 
     def runs(self, columns: Columns, k: int) -> list[range]:
-        """A vector's elements, in runs that are inside the row or outside it together."""
+        """Splits a vector's elements into runs that are inside the row or outside it together."""
         count = min(self.tiling.vector_size, columns.width)
         edge = columns.tail if columns.may_hold_tail(k) else 0
         return [run for run in (range(edge), range(edge, count)) if run]

@@ -17,8 +17,11 @@ ptx = cute.arch.inline_ptx
 
 
 class NoLoopState:
-    """The DSL assumes that calling a method in a run-time `if` or `for` changes the object, and wants to carry its
-    values through. These objects hold none that change, so they hand it nothing."""
+    """A base class for objects that a run-time `if` or `for` need not carry.
+
+    The DSL assumes that calling a method in a run-time `if` or `for` changes the object, and wants to carry its values
+    through. These objects hold none that change, so they hand it nothing.
+    """
 
     def __extract_mlir_values__(self) -> list[object]:
         return []
@@ -41,7 +44,7 @@ def select(condition: Predicate, chosen: Numeric | float, otherwise: Numeric | f
 
 
 def registers(count: int, dtype: type[Numeric] = Float32) -> cute.Tensor:
-    """Zeroed registers, which keep what a run-time `if` or `for` writes to them."""
+    """Returns zeroed registers, which keep what a run-time `if` or `for` writes to them."""
     tensor = cute.make_rmem_tensor(count, dtype)
     tensor.fill(0)
     return tensor

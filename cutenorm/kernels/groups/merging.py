@@ -19,7 +19,7 @@ IN_FLIGHT = 4  # entries of a list that a thread reads at once
 
 
 def merge_any_moments(first: State, second: State) -> State:
-    """Exact on a constant group even where `first` is empty."""
+    """Merges two (count, mean, M2) states, exactly on a constant group even where `first` is empty."""
     count, mean, m2 = merge_moments(first, second)
     return [count, select(first[0] > 0.0, mean, second[1]), m2]
 
@@ -46,7 +46,10 @@ class GroupMerger(NoLoopState):
     def merged_lists(
         self, lists: int, length: Index, size: int, read: Callable[[Index, Index], State], merge: Merge
     ) -> Iterator[tuple[Index, State]]:
-        """A few lanes take each list. The caller's loop body runs in one of them, with the list and its state."""
+        """Merges each list of states into one.
+
+        A few lanes take each list. The caller's loop body runs in one of them, with the list and its state.
+        """
         threads = self.tiling.threads
         lanes = min(
             WARP,
@@ -72,7 +75,10 @@ class GroupMerger(NoLoopState):
                 yield own, state
 
     def over_block(self, states: list[State], lists: int, merge: Merge) -> Iterator[tuple[Index, State]]:
-        """Each thread has states for some neighbouring columns of a table, and each list is a run of its columns."""
+        """Merges the states of a block's threads.
+
+        Each thread has states for some neighbouring columns of a table, and each list is a run of its columns.
+        """
         place, tiling, size = self.place, self.tiling, len(states[0])
         columns, lanes = tiling.channel_slots * len(states), tiling.pixel_lanes
         strides = (1, columns) if tiling.threads_along == "channels" else (lanes, 1)
@@ -142,21 +148,21 @@ class GroupMerger(NoLoopState):
             self.totals[number][group, part] = value
 
     def totals_of(self, number: int) -> list[State]:
-        """For each of this thread's channels, the state of its whole group."""
+        """Returns the state of the whole group, for each of this thread's channels."""
         cute.arch.barrier()
         totals, size = self.totals[number], state_size(self.spec.exchanges[number])
         groups = map(self.place.group, range(0, self.tiling.channels_per_thread, self.spec.unit))
         return [state for group in groups for state in [[totals[group, part] for part in range(size)]] * self.spec.unit]
 
     def in_workspace(self, number: int, group: Index, entry: Index, length: str) -> cute.Tensor:
-        """It is (sample, group, entry, state)."""
+        """Finds a state in the workspace, whose axes are (sample, group, entry, state)."""
         place, pitch = self.place, state_pitch(self.spec.exchanges[number])
         own_list = widened(place.sample) * self.spec.groups + widened(place.first_group + group)
         offset = (own_list * place.arguments[length] + widened(entry)) * (4 * pitch)
         return memory(place.arguments[f"states{number}"] + offset, Float32, pitch)
 
     def from_workspace(self, number: int) -> list[State]:
-        """The totals of an earlier launch."""
+        """Loads the totals that an earlier launch has left in the workspace."""
         size, length = state_size(self.spec.exchanges[number]), self.place.arguments["read_length"]
 
         def read(group: Index, entry: Index) -> State:
@@ -167,7 +173,10 @@ class GroupMerger(NoLoopState):
         return self.totals_of(number)
 
     def write_sums(self, sums: Mapping[str, list[Float32]]) -> None:
-        """The workspace of each is (sample, split, channel), for the finishing kernel."""
+        """Writes this block's partial sums for the finishing kernel.
+
+        The axes of each workspace are (sample, split, channel).
+        """
         place, channels = self.place, self.spec.channels
         pitch = ceil_div(channels, 4) * 4
         row = (widened(place.sample) * place.arguments["splits"] + widened(place.split)) * pitch

@@ -43,7 +43,7 @@ class Place(NoLoopState):
         self.end = select(both(self.works, self.holds(0)), end, 0)
 
     def channel(self, index: int) -> Int32:
-        """One of this thread's channels, counted within the slab."""
+        """Returns one of this thread's channels, counted within the slab."""
         return self.slot * self.tiling.channels_per_thread + index
 
     def holds(self, index: int) -> Predicate:
@@ -51,11 +51,11 @@ class Place(NoLoopState):
         return (isinstance(self.channels, int) and last < self.channels) or self.channel(index) < self.channels
 
     def readable_channel(self, index: int) -> Int32:
-        """The same, or another of the slab's where it has no such channel."""
+        """Returns one of this thread's channels, or another of the slab's where the thread has no such channel."""
         return select(both(self.works, self.holds(index)), self.channel(index), 0)
 
     def group(self, index: int) -> Int32:
-        """That channel's, counted within the slab."""
+        """Returns the group of one of this thread's channels, counted within the slab."""
         return split_index(self.readable_channel(index - index % self.spec.unit), self.spec.group_size)[0]
 
     def pixel(self, turn: Int32, step: int) -> Index:

@@ -14,7 +14,7 @@ from .merging import merge_any_moments
 
 @cute.kernel
 def cutenorm_shorten(variant: Constexpr[Variant], shared: Constexpr[SharedMemory], values: tuple[Numeric, ...]) -> None:
-    """A block is one warp, and takes one run of one group's list."""
+    """Merges runs of each group's states. A block is one warp, and takes one run of one group's list."""
     arguments, pitch = named_arguments(variant, values), variant.spec.pitch
     block, runs, lane = Uint32(cute.arch.block_idx()[0]), Uint32(arguments["runs"]), cute.arch.thread_idx()[0]
     follow_previous_kernel(variant.target)

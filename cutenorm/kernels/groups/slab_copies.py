@@ -19,7 +19,7 @@ from .place import Place
 
 
 def kept(address: Int64) -> Int64:
-    """In registers. The compiler would work it out again in every turn."""
+    """Pins an address in registers, which the compiler would otherwise work out again in every iteration."""
     return ptx("mov.b64 {$w0}, {$r0};", write_only_types=[Int64], read_only_args=[address])
 
 
@@ -33,7 +33,7 @@ class SlabCopies(NoLoopState):
         self.origins = {name: kept(self.start(name, place.first_channel + place.channel(0))) for name in vectors}
 
     def start(self, name: str, index: Index) -> Int64:
-        """Of a channel in this sample; for a statistic, of a group."""
+        """Returns the address at which a channel starts in this sample; for a statistic, that of a group."""
         arguments = self.place.arguments
         sample = arguments[name] + widened(self.place.sample) * arguments[f"{name}_sample"]
         return sample + widened(index) * arguments[f"{name}_step"]
@@ -47,7 +47,10 @@ class SlabCopies(NoLoopState):
         return address
 
     def vector_address(self, operand: Operand, turn: Index, step: int) -> Int64:
-        """In dense tensors a turn's vectors are a known distance apart, which their instructions hold."""
+        """Returns the address of one of this thread's vectors.
+
+        In dense tensors a turn's vectors are a known distance apart, which their instructions hold.
+        """
         if not self.spec.dense:
             return self.address(operand, self.place.pixel(turn, step))
         stride = operand.itemsize * (self.spec.channels if self.tiling.vectors_along == "channels" else 1)
@@ -104,7 +107,9 @@ class SlabCopies(NoLoopState):
                 store_element(self.address(operand, self.place.pixel(turn, step), element), operand.itemsize, bits)
 
     def prefetch(self, turn: Index) -> None:
-        """Into the L2 cache, which is coherent, so it is safe while the previous kernel runs."""
+        """Asks for an iteration's inputs in the L2 cache, which is coherent, so it is safe while the previous kernel
+        runs.
+        """
         for step, operand in product(range(self.tiling.batch), self.streams):
             pixel = self.place.pixel(turn, step)
             if operand.access is Access.VECTOR:
@@ -112,7 +117,7 @@ class SlabCopies(NoLoopState):
                     prefetch_l2(self.vector_address(operand, turn, step))
 
     def constant_bits(self, operand: Operand) -> list[Int32]:
-        """A parameter or a statistic, for each of this thread's channels."""
+        """Loads a parameter or a statistic for each of this thread's channels."""
         place, is_statistic = self.place, operand.role is Role.SIDE
         run, bits = self.spec.unit if is_statistic else 1, []
         for index in range(0, self.tiling.channels_per_thread, run):
@@ -125,7 +130,7 @@ class SlabCopies(NoLoopState):
         return bits
 
     def store_statistic(self, operand: Operand, values: Sequence[Float32]) -> None:
-        """The thread that has a group's first element does."""
+        """Stores a statistic of each group, from the thread that has the group's first element."""
         place = self.place
         leads = both(place.works, (place.split == 0) & (place.part == 0) & (place.lane == 0))
         for index in range(0, self.tiling.channels_per_thread, self.spec.unit):

@@ -102,12 +102,12 @@ class Sweep(NoLoopState):
         self.m2.store(arithmetic.fma(distance, values - self.mean.load(), self.m2.load()))
 
     def sum_of(self, node: Node) -> list[Float32]:
-        """For each element of a vector."""
+        """Returns a node's running sum, for each element of a vector."""
         term, factor = factored(hoisted(node))
         return elements(self.totals[term].load() * self.constants.value(factor) if factor else self.totals[term].load())
 
     def states(self) -> list[State]:
-        """For each element of a vector."""
+        """Returns the state of the reductions, for each element of a vector."""
         if self.row:
             return [
                 [self.count[0], *state]

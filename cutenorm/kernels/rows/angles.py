@@ -29,7 +29,7 @@ class TableRow:
             )
 
     def entry(self, columns: Columns, k: int, element: int = 0) -> tuple[Predicate, Int64]:
-        """Whether that column has one, and its address."""
+        """Returns whether a column has an entry in the table, and that entry's address."""
         index = (self.pairing.pair if self.per_pair else self.pairing.place)(column_of(columns, k, element))
         exists = both(both(self.valid, columns.holds(k, element)), known(columns, k, self.pairing.rotates, element))
         return exists, self.address + widened(index) * self.copy.step

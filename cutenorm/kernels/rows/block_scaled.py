@@ -16,7 +16,7 @@ TILE_BYTES = TILE_ROWS * TILE_BLOCKS
 
 
 class PackedCopy(StridedCopy):
-    """Two codes in a byte, so a vector's fit in one word."""
+    """Stores FP4 codes. A byte holds two, so a vector's codes fit in one word."""
 
     def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
         size = self.tiling.vector_size // 2
@@ -30,7 +30,10 @@ class PackedCopy(StridedCopy):
 
 
 class ScaleCopy(StridedCopy):
-    """A block is the same vector of neighbouring lanes. All of them store its scale, which saves a branch."""
+    """Stores the scale of each block of columns.
+
+    A block is the same vector of neighbouring lanes. All of them store its scale, which saves a branch.
+    """
 
     def __init__(self, operand: Operand, context: Context, block: int) -> None:
         super().__init__(operand, context)
@@ -44,7 +47,7 @@ class ScaleCopy(StridedCopy):
 
 
 class SwizzledCopy(ScaleCopy):
-    """One-byte scales, in the tiles that Blackwell's matrix instructions read.
+    """Stores one-byte scales in the tiles that Blackwell's matrix instructions read.
 
     A tile has a word for each of its rows, in the order 0, 32, 64, 96, 1, 33... The operand's strides count rows, and
     not bytes: each matrix has `count` rows, and starts `pitch` rows after the one before.
@@ -73,13 +76,16 @@ class SwizzledCopy(ScaleCopy):
         return Int64(block // TILE_BLOCKS) * TILE_BYTES + Int64(block % TILE_BLOCKS)
 
     def clear_last_blocks(self, own: Int64) -> None:
-        """A matrix product reads the padding too, and a stray NaN there would spread."""
+        """Writes zeros to the padding after a row's last scale.
+
+        A matrix product reads the padding too, and a stray NaN there would spread.
+        """
         for block in range(self.blocks, self.tiles * TILE_BLOCKS):
             with when(self.context.thread.leads):
                 store_element(own + self.offset(block), 1, Int32(0))
 
     def clear_last_rows(self, first_tile: Int64, band: Uint32, within: Int32) -> None:
-        """The threads of a matrix's last row do that for the rows after it."""
+        """Writes zeros to the padding rows of the scales, from the threads of a matrix's last row."""
         count, pitch = (self.context.arguments[f"{self.operand.name}_{name}"] for name in ("count", "pitch"))
         thread, bands = self.context.thread, Uint32(pitch >> 7)
         first = thread.in_row + thread.rank * self.tiling.threads_per_row

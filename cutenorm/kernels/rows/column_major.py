@@ -61,7 +61,10 @@ class ColumnMajorCopy(StridedCopy):
         self.stage = context.shared.address(self.stage_bytes) if self.stage_bytes else 0
 
     def vector_address(self, row: Row, columns: Columns, k: int) -> Index:
-        """The tile has the first row of every run, then the second of each, which spreads them over the banks."""
+        """Returns the address of a vector in the shared tile.
+
+        The tile has the first row of every run, then the second of each, which spreads them over the banks.
+        """
         run, within = split_index(row.slot, self.run)
         return self.tile + (within * self.runs_per_tile + run) * self.pitch + columns.start(k) * self.itemsize
 
@@ -112,7 +115,7 @@ class ColumnMajorCopy(StridedCopy):
         return column
 
     def start_tile(self, row_at: RowAt) -> None:
-        """A thread copies its own patches, and so needs no barrier to read them."""
+        """Starts the copies of a tile. A thread copies its own patches, and so needs no barrier to read them."""
         words = self.run * self.itemsize // 4
         for (patch,) in self.patches(row_at, 1) if self.stage_bytes else ():
             for (guard, address), staged in zip(patch.columns, patch.staged, strict=True):
@@ -152,7 +155,10 @@ class ColumnMajorCopy(StridedCopy):
                         store_element(address, self.itemsize, element_bits(rows[0], index, self.itemsize))
 
     def prefetch_tile(self, tile: Index) -> None:
-        """Neighbouring tiles of a dense batch cover whole images, so each asks for its share in memory order."""
+        """Asks for a tile in the L2 cache.
+
+        Neighbouring tiles of a dense batch cover whole images, so each asks for its share in memory order.
+        """
         if self.operand.axes != 2:
             return
         arguments, size = self.context.arguments, self.tiling.tile_rows * self.width * self.itemsize

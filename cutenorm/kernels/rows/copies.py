@@ -22,7 +22,7 @@ class VectorCopy(StridedCopy):
         self.block_words = self.tiling.threads_per_row * self.tiling.vectors * self.vector_words
 
     def global_vectors(self, row: Row, columns: Columns) -> list[cute.Tensor]:
-        """Row -> this block's tile of it -> this thread's vectors."""
+        """Cuts this block's tile out of a row, and returns this thread's vectors of it."""
         start = pointer(self.address(row), Int32, min(4 * self.vector_words, 16))
         blocks = ceil_div(columns.width, self.tiling.block_columns)
         whole_row = cute.make_tensor(start, cute.make_layout(blocks * self.block_words))
@@ -63,7 +63,10 @@ def prefetch_if(inside: bool, vector: cute.Tensor) -> None:
 
 
 class StagedCopy(VectorCopy):
-    """Bytes in flight to shared memory cost no registers. A thread reads back only what it copied itself."""
+    """Brings aligned rows through a ring of shared memory, with cp.async.
+
+    Bytes in flight to shared memory cost no registers. A thread reads back only what it copied itself.
+    """
 
     def __init__(self, operand: Operand, context: Context) -> None:
         super().__init__(operand, context)
@@ -90,7 +93,10 @@ class StagedCopy(VectorCopy):
 
 
 class ScalarCopy(NoLoopState):
-    """One number a row: a statistic or a scale. It can ride in the ring beside the row, once for each warp."""
+    """Moves one number for each row: a statistic or a scale.
+
+    It can ride in the ring beside the row, once for each warp.
+    """
 
     def __init__(self, operand: Operand, context: Context, staged: bool) -> None:
         self.operand, self.context, self.staged = operand, context, staged

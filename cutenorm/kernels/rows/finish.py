@@ -21,7 +21,10 @@ IN_FLIGHT = 9  # loads a thread issues together: one round trip covers two parti
 
 @cute.kernel
 def cutenorm_finish(variant: Constexpr[Variant], shared: Constexpr[SharedMemory], values: tuple[Numeric, ...]) -> None:
-    """blockIdx.y picks the output, and blockIdx.x one of its rows and some of its columns."""
+    """Adds up the partial sums that the backward kernel has left.
+
+    blockIdx.y picks the output, and blockIdx.x one of its rows and some of its columns.
+    """
     arguments, dtypes = named_arguments(variant, values), variant.spec.dtypes
     block, output, _ = cute.arch.block_idx()
     table = shared.tensor(Float32, cute.make_layout((4, LANES, WARPS)))

@@ -36,7 +36,7 @@ class Fragments(NoLoopState):
     """A thread's vectors of some rows in one column tile. Each operand is fetched once, and each node computed once."""
 
     def __init__(self, block: ThreadBlock, rows: list[Row], stage: Index = 0, kept: "Fragments | None" = None) -> None:
-        """It takes over what `kept` has fetched."""
+        """The new fragments take over the loads that `kept` has started."""
         self.block, self.rows, self.stage, self.columns = block, rows, stage, block.columns()
         self.vectors = range(block.tiling.vectors)
         self.scalars: dict[tuple[Node, int], Scalar] = {}  # the values that hold for a whole row
@@ -80,14 +80,17 @@ class Fragments(NoLoopState):
         return self.pending[step, row.index, k]
 
     def prefetch_tables(self) -> None:
-        """Not those that are looked up: the previous kernel may still be writing the index."""
+        """Asks for the rows' tables in the L2 cache.
+
+        It skips those that an index picks from, since the previous kernel may still be writing the index.
+        """
         for row in dict.fromkeys(map(self.table_reader, self.rows)):
             prefetch_each([self.block.copies[each.name] for each in self.block.column_tables], row, self.columns)
             for step in (each for each in self.block.angles if each.inputs[0].step == "table"):
                 self.table_row(step, row).prefetch(self.columns)
 
     def request(self, operands: Iterable[Operand]) -> None:
-        """Puts their loads in flight, unless they come through the ring."""
+        """Puts the operands' loads in flight, unless they come through the ring."""
         for operand in operands:
             for row in self.rows if operand.name not in self.block.staged else []:
                 for k in self.vectors:
@@ -109,7 +112,10 @@ class Fragments(NoLoopState):
             block.wait_for_copies()
 
     def free_registers(self) -> None:
-        """What waits in shared memory is read again when it is next needed, and rounded values stay packed."""
+        """Forgets values, to free their registers.
+
+        What waits in shared memory is read again when it is next needed, and rounded values stay packed.
+        """
         if self.block.tiling.stages:
             self.pending = {key: value for key, value in self.pending.items() if key[0] not in self.block.staged}
             self.values, self.packed = {}, {}
@@ -146,7 +152,7 @@ class Fragments(NoLoopState):
         return arithmetic.evaluate(node, lambda each: self.value(each, row, k))
 
     def moved(self, node: Node, dtype: str, row: Row, k: int) -> Words:
-        """A rotation's step, on inputs that are rounded to `dtype`."""
+        """Emits a rotation's step, on inputs that are rounded to `dtype`."""
         pairing = Pairing.of(node)
         if node.step == "if_rotated":
             return if_rotated(pairing, self.columns, k, *(self.words(each, dtype, row, k) for each in node.inputs[:2]))
@@ -165,7 +171,7 @@ class Fragments(NoLoopState):
         return self.columns.masked(k, value) if masked and not is_zero_outside(node) else value
 
     def words(self, node: Node, dtype: str, row: Row, k: int) -> Words:
-        """Its value rounded to `dtype`, as it would lie in memory."""
+        """Returns a node's value rounded to `dtype`, packed as it would lie in memory."""
         if node.dtype != dtype or not node.is_wide or (node.inputs and dtype not in HALVES):
             return pack(self.vector(node, row, k), dtype, self.block.target)
         if (node, row.index, k) not in self.packed:
@@ -176,7 +182,10 @@ class Fragments(NoLoopState):
         return self.packed[node, row.index, k]
 
     def rounded_words(self, node: Node, dtype: str, row: Row, k: int) -> Words:
-        """An add or a multiply of halves takes one instruction for two of them, and gives the same bits."""
+        """Returns a step's result rounded to 16 bits, as packed words.
+
+        An add or a multiply of halves takes one instruction for two of them, and gives the same bits.
+        """
         if node.step == "angles" and table_dtype(node) == dtype:
             return self.fetch_angles(node, row, k)()
         if node.step in ("rotate", "if_rotated") and Pairing.of(node).keeps_whole(self.block.tiling.vector_size):
@@ -205,7 +214,7 @@ class Fragments(NoLoopState):
                     self.value(node, row)
 
     def shares(self, reductions: list[Node]) -> list[State]:
-        """For each row, what this thread's columns contribute to these reductions."""
+        """Returns, for each row, what this thread's columns contribute to these reductions."""
         states = []
         for row in self.rows:
             if STEPS[reductions[0].step].merge == "moments":
@@ -221,7 +230,7 @@ class Fragments(NoLoopState):
 
     @cute.jit
     def streamed_shares(self, reductions: list[Node], size: int) -> list[State]:
-        """The same for rows that do not fit on the chip."""
+        """Returns this thread's contributions to the reductions of rows that do not fit on the chip."""
         merge = MERGES[STEPS[reductions[0].step].merge]
         totals = [registers(size) for _ in self.rows]
         for column_tile in cutlass.range(self.block.tiling.column_tiles, unroll=1):

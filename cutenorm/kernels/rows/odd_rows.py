@@ -20,7 +20,7 @@ from .copies import StagedCopy
 
 
 def load_shifted(addresses: Sequence[Int32], count: int, shift: Index, itemsize: int) -> Iterator[list[list[Index]]]:
-    """`count` words from `shift` bytes past each of these aligned addresses of shared memory.
+    """Returns `count` words from `shift` bytes past each of these aligned addresses of shared memory.
 
     Registers cannot be indexed, so the caller's loop body is emitted once for each whole number of words in the shift,
     and a warp runs one copy. Selecting among the words takes 11 more instructions a vector.
@@ -41,7 +41,10 @@ def copy_and_fill(target: Index, source: Index, size: Index) -> None:
 
 class ShiftedCopy(StagedCopy):
     def allocate_ring(self) -> Int32:
-        """Each warp has a slot of its own, one vector longer than its columns. This is the address of its first."""
+        """Allocates the ring, and returns the address of this warp's first slot.
+
+        A slot is one vector longer than the warp's columns.
+        """
         warp, _ = split_index(self.context.thread.in_block, self.tiling.lanes)
         start = self.context.shared.address(ring_bytes(self.operand, self.tiling))
         return start + warp * slot_bytes(self.operand, self.tiling)
@@ -51,14 +54,17 @@ class ShiftedCopy(StagedCopy):
         return self.ring + (stage * self.tiling.rows_per_thread + row.index) * row_bytes
 
     def bytes_inside(self, row: Row, columns: Columns) -> Index:
-        """How much of the warp's columns is inside the row. It is negative if they start past its end."""
+        """Returns how many bytes of the warp's columns are inside the row.
+
+        It is negative if they start past its end.
+        """
         left = columns.width - columns.first
         return select(
             row.valid, Int32(select(left < columns.per_warp, left, columns.per_warp)) * self.itemsize, -VECTOR_BYTES
         )
 
     def vector_offsets(self, columns: Columns, size: int) -> Iterator[tuple[int, Index]]:
-        """This lane's vectors in a buffer of that size, each with the offset of lane 0's."""
+        """Returns this lane's vectors in a buffer of that size, each with the offset of lane 0's."""
         stride = self.tiling.lanes * VECTOR_BYTES
         for first in range(0, size, stride):
             offset = first + columns.lane * VECTOR_BYTES
@@ -89,7 +95,10 @@ class ShiftedCopy(StagedCopy):
                     self.start_edge(slot + offset, source + Int64(offset), shift - offset, end - offset)
 
     def start_edge(self, target: Index, source: Index, first: Index, end: Index) -> None:
-        """A vector of which only bytes `first` to `end` belong to the warp. The bytes after them become zeros."""
+        """Starts the copy of a vector of which only bytes `first` to `end` belong to the warp.
+
+        The bytes after them become zeros.
+        """
         lowest = self.context.arguments[self.operand.name]
         highest = lowest + self.context.arguments[f"{self.operand.name}_span"] - VECTOR_BYTES
         size = cute.math.min(end, Int32(VECTOR_BYTES))
@@ -102,7 +111,7 @@ class ShiftedCopy(StagedCopy):
                 store_element(target + offset, self.itemsize, load_element(source + Int64(offset), self.itemsize))
 
     def fetch_staged(self, row: Row, columns: Columns, k: int, stage: Index) -> dict[int, Pending]:
-        """All of the row's vectors at once, so that they share one branch."""
+        """Reads all of the row's vectors from the ring at once, so that they share one branch."""
         shift, vector_bytes = Int32(self.address(row, columns.first) & (VECTOR_BYTES - 1)), 4 * self.vector_words
         first = self.slot(row, stage) + columns.lane * vector_bytes
         addresses = [first + index * self.tiling.lanes * vector_bytes for index in range(self.tiling.vectors)]

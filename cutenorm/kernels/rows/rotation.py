@@ -25,7 +25,7 @@ def column_of(columns: Columns, k: int, element: int = 0) -> Uint32:
 
 
 def known(columns: Columns, k: int, test: Callable[[Index], Predicate], element: int = 0) -> Predicate:
-    """`test` of that element's column; a plain bool where all threads get the same."""
+    """Applies `test` to an element's column. The result is a plain bool where all threads get the same."""
     tiling = columns.tiling
     firsts = [
         warp * columns.per_warp + lane * tiling.vector_size
@@ -37,7 +37,10 @@ def known(columns: Columns, k: int, test: Callable[[Index], Predicate], element:
 
 
 def if_rotated(pairing: Pairing, columns: Columns, k: int, inside: Words, outside: Words) -> list[Int32]:
-    """Words of 16-bit values need a pairing that keeps them whole."""
+    """Picks `inside` for the columns that rotate, and `outside` for the others.
+
+    Words of 16-bit values need a pairing that keeps them whole.
+    """
     per_word, whole = columns.tiling.vector_size // len(inside), pairing.keeps_whole(columns.tiling.vector_size)
     flags = [known(columns, k, pairing.rotates, 0 if whole else index * per_word) for index in range(len(inside))]
     return [select(flag, Int32(a), Int32(b)) for flag, a, b in zip(flags, inside, outside, strict=True)]
@@ -52,7 +55,7 @@ class Rotator(NoLoopState):
     def rotated(
         self, pairing: Pairing, columns: Columns, dtype: str, row: Callable[[int], Words], k: int
     ) -> dict[int, Words]:
-        """Vector `k` of the result, and any others that come with it. `row` gives the input's."""
+        """Returns vector `k` of the rotated row, and any others that come with it. `row` gives the input's vectors."""
         if not rotates_in_registers(pairing, self.tiling):
             return self.through_shared_memory(
                 pairing, columns, dtype, [row(each) for each in range(self.tiling.vectors)]
@@ -96,7 +99,7 @@ class Rotator(NoLoopState):
         }
 
     def partners(self, pairing: Pairing, columns: Columns, dtype: str, k: int, first: int, run: int) -> Words:
-        """Of `run` columns that rotate together."""
+        """Returns the partners of `run` columns that rotate together."""
         leads, count = known(columns, k, pairing.leads, first), run * ITEMSIZE[dtype] // 4
         partner = columns.start(k) + first + select(leads, Int32(pairing.distance), Int32(-pairing.distance))
         words = registers(count, Int32)

@@ -52,7 +52,7 @@ class PartialSums(NoLoopState):
                 self.clear_workspace(name)
 
     def workspace(self, name: str, floats: int) -> Int64:
-        """The address of this block's share, of that many floats."""
+        """Returns the address of this block's share, of that many floats."""
         segment = Row(self.block.segment).address(self.operands[name], self.block.arguments)
         return segment + Int64(self.split) * (4 * floats)
 

@@ -83,7 +83,7 @@ class ThreadBlock(NoLoopState):
         return Row(self.segment + inner, grid_is_exact or number < self.row_count, index, slot)
 
     def rows(self, tile: Index, pass_index: Index = 0) -> list[Row]:
-        """The rows of a tile that this thread holds at once."""
+        """Returns the rows of a tile that this thread holds at once."""
         held, stride = self.tiling.rows_per_thread, self.tiling.block_rows
         if self.shares_tables:  # neighbours, which differ in their last coordinate alone
             first = self.row(tile, (pass_index * stride + self.thread.row) * held)
@@ -111,7 +111,10 @@ class ThreadBlock(NoLoopState):
             cute.arch.cp_async_commit_group()
 
     def begin_tile(self, tile: Index) -> None:
-        """Column-major inputs are transposed into shared memory first. DRAM then fetches a later tile meanwhile."""
+        """Prepares a tile whose operands may be column-major.
+
+        Column-major inputs are transposed into shared memory first. DRAM then fetches a later tile meanwhile.
+        """
         if self.tile_inputs and self.spec.kernel == "backward":
             cute.arch.cp_async_wait_group(0)
         for copy in self.tile_inputs:
@@ -127,7 +130,7 @@ class ThreadBlock(NoLoopState):
             cute.arch.sync_warp()  # or the compiler keeps the parameters in registers across the passes
 
     def end_tile(self, tile: Index) -> None:
-        """Column-major outputs have been collected in shared memory, and are transposed out of it."""
+        """Transposes a tile's column-major outputs out of shared memory, where they have been collected."""
         if self.column_major:
             cute.arch.barrier()
         for copy in self.column_major:
@@ -147,14 +150,20 @@ class ThreadBlock(NoLoopState):
 
     @cute.jit
     def look_ahead(self, tile: Index) -> None:
-        """The blocks of the first wave start together, so each of them has asked for its own tile already."""
+        """Asks for a later tile in the L2 cache.
+
+        The blocks of the first wave start together, so each of them has asked for its own tile already.
+        """
         later = tile >= self.index_type(self.arguments.get("first_wave", 0))
         if later & (tile * self.tiling.tile_rows < self.row_count):
             self.prefetch_rows(tile)
 
     @cute.jit
     def prefetch_parameters(self, tile: Index) -> None:
-        """One block is enough. A prefetch skips the L1 cache, so those of many blocks queue for the same lines."""
+        """Asks for the parameters in the L2 cache, from one block.
+
+        A prefetch skips the L1 cache, so those of many blocks would queue for the same lines.
+        """
         if tile == 0:
             prefetch_each([self.copies[each.name] for each in self.parameters], self.row(tile, 0), self.columns())
 

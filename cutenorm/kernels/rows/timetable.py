@@ -28,7 +28,7 @@ ld.global.ca.u32 $0, [line+{offset}];
 
 
 class Timetable(NoLoopState):
-    """Tile t is requested no sooner than t * `tile_nanoseconds` after the start."""
+    """Paces a persistent block's reads. Tile t is requested no sooner than t * `tile_nanoseconds` after the start."""
 
     def __init__(self, block: ThreadBlock) -> None:
         self.applies = block.target.throttled and block.tiling.stages > 0
@@ -67,7 +67,10 @@ class Timetable(NoLoopState):
         self.looks[0] += 1
 
     def elapsed(self) -> Uint32:
-        """It is unsigned, so a timer that is set back or forward ends a wait."""
+        """Returns the nanoseconds since the start.
+
+        They are unsigned, so a timer that is set back or forward ends a wait.
+        """
         return Uint32(assembly("mov.u32 $0, %globaltimer_lo;", "=r", Int32) - self.start)
 
     @cute.jit

@@ -36,7 +36,7 @@ class Buffer:
         return self.tile.source + Int64(row) * self.tile.source_stride
 
     def shift(self, row: Index) -> Index:
-        """It is the same in every band."""
+        """Returns a row's shift, which is the same in every band."""
         return (Int32(self.tile.source) + row * Int32(self.tile.source_stride)) & (VECTOR_BYTES - 1)
 
     def line(self, row: Index) -> Index:
@@ -92,7 +92,7 @@ def fill_by_elements(buffer: Buffer) -> None:
 
 
 def rotated(words: list[Index], count: Index, itemsize: int) -> list[Index]:
-    """A vector with its first `count` bytes, modulo 16, moved to its end."""
+    """Returns a vector with its first `count` bytes, modulo 16, moved to its end."""
     words = words * 2
     for jump in (2, 1):
         words = [
@@ -102,7 +102,10 @@ def rotated(words: list[Index], count: Index, itemsize: int) -> list[Index]:
 
 
 def drain(buffer: Buffer) -> None:
-    """A warp reads eight bands of four columns that are a word apart, always at the same place in each band."""
+    """Writes the buffer out, transposed.
+
+    A warp reads eight bands of four columns that are a word apart, always at the same place in each band.
+    """
     tile, size, per_vector = buffer.tile, buffer.tile.itemsize, buffer.per_vector
     slot, lane = split_index(cute.arch.thread_idx()[0], LANES)
     warp, word = split_index(slot, 4)

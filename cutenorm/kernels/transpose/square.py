@@ -8,7 +8,10 @@ from ..common.coordinates import Arguments, unravel, widened
 
 
 class Square:
-    """`source` and `target` are the addresses of its corner. `height` and `width` are what is left from there on."""
+    """The part of a matrix that one block transposes.
+
+    `source` and `target` are the addresses of its corner. `height` and `width` are what is left from there on.
+    """
 
     def __init__(self, spec: TransposeSpec, arguments: Arguments) -> None:
         self.itemsize, self.side, self.lead = spec.itemsize, transpose_side(spec), transpose_lead(spec)
