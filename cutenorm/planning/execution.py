@@ -68,7 +68,7 @@ class Unplanned:
         self.operation = operation
 
     def sizes_for(self, tensors: Sequence[Tensor]) -> None:
-        """Returns sizes that stand for this call alone."""
+        """Gives no sizes, because it stands for this call alone."""
 
     def run(self, sizes: None, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         operation, inputs = self.operation, tensors[: len(self.operation.input_names)]
