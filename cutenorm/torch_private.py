@@ -86,8 +86,9 @@ transforms_active, function_mode = transforms_active or (lambda: False), functio
 
 forward_ad: Any = torch.autograd.forward_ad
 if not hasattr(forward_ad, "_current_level"):
-    forward_ad = SimpleNamespace(_current_level=0)  # as if there could always be a tangent
-dual_level = partial(getattr, forward_ad, "_current_level")  # negative with no tangents; it costs no Python frame
+    forward_ad = SimpleNamespace(_current_level=0)  # Without the private name, there could always be a tangent.
+# It is negative with no tangents, and costs no Python frame.
+dual_level = partial(getattr, forward_ad, "_current_level")
 
 
 def call_backward_directly(function: Any) -> None:

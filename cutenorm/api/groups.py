@@ -27,7 +27,7 @@ class GroupOptions(NamedTuple):
     activation: str | None = None
     weight_offset: float = 0.0
     out_dtype: torch.dtype | None = None
-    least_eps: float = 0.0  # torch's functions take any
+    least_eps: float = 0.0  # torch's own functions take any eps, so their drop-ins lower this.
     name: str = "x"
 
 

@@ -132,7 +132,7 @@ def norm_over(
     keep_strides: bool = False,
 ) -> Sequence[Tensor]:
     """Runs a norm over x's last axes, as torch's functions describe one. Like theirs, its output is contiguous."""
-    if isinstance(normalized_shape, (tuple, Iterable)):  # a tuple is known at once
+    if isinstance(normalized_shape, (tuple, Iterable)):  # A tuple is known at once.
         shape = tuple(normalized_shape)
     elif isinstance(normalized_shape, (Integral, torch.SymInt)):
         shape = (normalized_shape,)

@@ -21,7 +21,7 @@ from ..torch_private import constant_under_dynamo
 # A call's tensors, in this order. Those at the end may be left off.
 OPERANDS = ("x", "residual", "weight", "bias", "gate", "scale", "x_scale", "first key", "second key")
 DESTINATIONS = ("out", "sum", "scales", "normed")
-TENSORS = (*OPERANDS, "out", "residual", "block_scale", "normed_out")  # as errors name them
+TENSORS = (*OPERANDS, "out", "residual", "block_scale", "normed_out")  # These are the names that errors use.
 BROADCASTS = {"x": "element", "residual": "element", "gate": "element", "weight": "column", "bias": "column"}
 DYNAMIC_SCALINGS = tuple(name for name in FORMATS if name not in ("number", "tensor"))
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
@@ -37,19 +37,20 @@ class Options(NamedTuple):
     gate_activation: str = "silu"
     gate_first: bool = False
     activation: str | None = None
-    returns_sum: bool = False  # even with no residual
+    returns_sum: bool = False  # The sum is an output even with no residual.
     dropout_p: float = 0.0
-    order: tuple[int, ...] | None = None  # y's axes as they lie in memory, outermost first; None follows x
-    statistics: bool = False  # whether the mean (where there is one) and rstd are outputs
-    scaling: str | None = None  # one of FORMATS, where y is quantised
-    scale_number: float = 1.0  # the static scale, the global one, or the least peak from which an fp32 one is made
+    order: tuple[int, ...] | None = None  # These are y's axes as they lie in memory, outermost first. None follows x.
+    statistics: bool = False  # The mean, where there is one, and rstd are outputs.
+    scaling: str | None = None  # Where y is quantised, this is one of FORMATS.
+    # This is the static scale, the global one, or the least peak from which an fp32 scale is made.
+    scale_number: float = 1.0
     round_sum: bool = True
-    dependent_launch: bool | None = None  # None leaves it to the plan
-    least_eps: float = 0.0  # torch's functions take any
-    names: tuple[str, ...] = TENSORS  # what the caller calls its tensors
+    dependent_launch: bool | None = None  # None leaves it to the plan.
+    least_eps: float = 0.0  # torch's own functions take any eps, so their drop-ins lower this.
+    names: tuple[str, ...] = TENSORS  # These are the caller's names for its tensors.
     block_size: int | None = None
     swizzled: bool = False
-    scale_ub: float | None = None  # where it is a tensor, that is the operand "scale", as a global scale's is
+    scale_ub: float | None = None  # A bound that is a tensor is the operand "scale", as a global scale is.
     normalises: bool = True
 
 
@@ -110,7 +111,7 @@ def norm_formula(options: Options, dtypes: Sequence[str | None], x_scale: str = 
     out_dtype = given.get("out") or dtype_name(options.out_dtype or usual_dtype)
     numbers = numbers[: 5 if "first key" in tensors else 3] + (number("scale_ub"),) * (options.scale_ub is not None)
     if options.scaling:
-        normed = round_to(y, given.get("normed"))  # where both are stored, the codes stand for the y that is seen
+        normed = round_to(y, given.get("normed"))  # Where both are stored, the codes stand for the y that is seen.
         scale, bound = tensors.get("scale", scale_number), None
         if options.scaling in ("token", "block"):
             scale, bound = scale_number, tensors.get("scale") if options.scale_ub is None else numbers[-1]
@@ -165,7 +166,7 @@ def checked_text(fields: tuple[Any, ...], dtypes: tuple[Any, ...], floats: tuple
 def formula_text(*arguments: Any) -> str:
     try:
         return checked_text(*arguments)
-    except TypeError:  # perhaps an option that cannot be hashed, which the checks then name
+    except TypeError:  # An option may be unhashable, which the checks then name.
         return checked_text.__wrapped__(*arguments)
 
 

@@ -14,7 +14,7 @@ Scale = str | float | Tensor
 Number = float | Tensor | None
 # A dynamic scale is made from a peak of at least this, so that it and its reciprocal are finite for a row of zeros.
 SMALLEST_PEAK = 1e-30
-LARGEST_GLOBAL_SCALE = 1e35  # the least E4M3 scale over it must be a normal fp32 number
+LARGEST_GLOBAL_SCALE = 1e35  # The least E4M3 scale over it must be a normal fp32 number.
 BOUND_NAMES, GLOBAL_NAMES = renamed(scale="scale_ub"), renamed(scale="global_scale")
 
 

@@ -72,7 +72,7 @@ def norm_backward(*arguments: Any) -> tuple[Any, ...]:
     options = Options(
         mean is not None, 0.0, weight_offset, round_to, dy.dtype, None, activation, gate_first, statistics=True
     )
-    bias_dtype = dtypes[3] if bias is None else bias.dtype  # the bias is passed only where a gradient depends on it
+    bias_dtype = dtypes[3] if bias is None else bias.dtype  # The bias is passed only where a gradient depends on it.
     given = [x.dtype, None, None if weight is None else weight.dtype, bias_dtype, None if gate is None else gate.dtype]
     formula = norm_formula(options, [dtype and dtype_name(dtype) for dtype in (*given, None)])
 

@@ -37,12 +37,12 @@ MOST_KNOWN = 4096
 
 
 class Facts(NamedTuple):
-    ops: tuple[str, ...] = ()  # such as "add" or "convolution"
+    ops: tuple[str, ...] = ()  # These are ATen ops, such as "add" or "convolution".
     is_known: bool = True
-    written: frozenset[int] = frozenset()  # places among the node's `all_input_nodes`
-    lacking: str = ""  # the first of its ops that the recogniser does not take
+    written: frozenset[int] = frozenset()  # These are places among the node's `all_input_nodes`.
+    lacking: str = ""  # This is the first of its ops that the recogniser does not take.
     computes: bool = False  # It does more than view or repeat its input.
-    reduced: tuple[int, ...] | None = None  # the axes of its first input, if it reduces
+    reduced: tuple[int, ...] | None = None  # If it reduces, these are the reduced axes of its first input.
     is_root: bool = False
     in_groups: bool = False
     joins: bool = False  # It is part of a rotation.

@@ -23,7 +23,7 @@ from .regions import Neighbourhood, Region
 from .replay import RefusedStep, Replay
 from .report import Outcome, Stop, module_name
 
-MOST_ATTEMPTS = 12  # for one norm
+MOST_ATTEMPTS = 12  # No more regions than this are tried for one norm.
 ALL_DEVICES = ("cuda", "cpu")
 
 

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from .examples import elements_of, is_tensor
 from .graph_nodes import facts
 
-MOST_STEPS = 8  # between the three
+MOST_STEPS = 8  # No more nodes than this lie between a norm's reduction, its root and its scaling.
 
 
 class Norm(NamedTuple):

@@ -13,12 +13,12 @@ from .graph_nodes import facts, is_barrier, is_fusible, is_view, name_of, obstac
 from .norms import Norm
 from .report import Stop
 
-MOST_BEFORE, MOST_AFTER = 16, 96  # nodes on either side of a norm's reduction
+MOST_BEFORE, MOST_AFTER = 16, 96  # A region has at most these many nodes before and after a reduction.
 
 
 @dataclass(frozen=True)
 class Region:
-    nodes: tuple[Node, ...]  # in the graph's order
+    nodes: tuple[Node, ...]  # They are in the graph's order.
 
     @cached_property
     def inputs(self) -> list[Node]:

@@ -99,7 +99,7 @@ class Replay:
     def number(self, node: Node) -> Any:
         value, readers = value_of(node), [user for user in node.users if user in self.region.nodes]
         if isinstance(value, torch.SymFloat) and value.node.has_hint():
-            is_fixed = value.node.expr.subs(self.widths).is_number  # such as the width's root
+            is_fixed = value.node.expr.subs(self.widths).is_number  # The root of the width is fixed, for example.
             if is_fixed or all(map(self.takes_eps, readers)):
                 self.pinned += [] if is_fixed else [value]
                 return hint(value)

@@ -22,9 +22,9 @@ class Stop(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    name: str  # of the innermost module that computes the norm, as in `named_modules()`
-    ops: tuple[str, ...]  # that its kernel computes; none if it is left to Inductor
-    stopped_by: str  # the op at which the kernel stops, or that keeps the norm out
+    name: str  # This is the innermost module that computes the norm, named as in `named_modules()`.
+    ops: tuple[str, ...]  # Its kernel computes these. There are none if the norm is left to Inductor.
+    stopped_by: str  # The kernel stops at this op, or this op keeps the norm out.
     reason: str
 
     @property

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-STEEPEST = 1.13  # no activation's first or second derivative is larger, apart from the steps of the ReLUs
+STEEPEST = 1.13  # No activation's first or second derivative is larger, apart from the steps of the ReLUs.
 FEW_EPSILONS = 8 * torch.finfo(torch.float32).eps
 
 
@@ -22,8 +22,8 @@ def activated(name: str | None, a: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Expected:
-    value: Tensor  # in float64
-    margin: Tensor  # the error that fp32 arithmetic may add before the last rounding
+    value: Tensor  # It is in float64.
+    margin: Tensor  # fp32 arithmetic may add this much error before the last rounding.
 
 
 def step(values: Tensor, dtype: torch.dtype) -> Tensor:

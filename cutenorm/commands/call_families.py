@@ -23,7 +23,7 @@ class Example:
     """Meta tensors that stand for one way of calling the norms."""
 
     x: Tensor
-    weights: Sequence[Tensor]  # x's dtype first, then fp32
+    weights: Sequence[Tensor]  # The first has x's dtype, and the second is fp32.
     residuals: Sequence[Tensor]
     quant_dtypes: Sequence[torch.dtype]
 

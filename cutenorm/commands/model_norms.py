@@ -32,7 +32,7 @@ def model_on_meta(config: dict[str, Any]) -> nn.Module:
 
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers {transformers.__version__} has no model_type {config.get('model_type')!r}")
-    with TemporaryDirectory() as folder:  # transformers reads plain UTF-8 alone
+    with TemporaryDirectory() as folder:  # transformers reads plain UTF-8 alone.
         Path(folder, "config.json").write_text(json.dumps(config))
         settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     classes = [getattr(transformers, name) for name in settings.architectures or () if hasattr(transformers, name)]
@@ -80,9 +80,9 @@ def row_widths(program: Program, tensors: Sequence[TensorMeta]) -> set[int]:
 @dataclass
 class Survey:
     widths: set[int] = field(default_factory=set)
-    sized: list[tuple[FoundNorm, Shape]] = field(default_factory=list)  # each with the shape of an input
+    sized: list[tuple[FoundNorm, Shape]] = field(default_factory=list)  # Each comes with the shape of an input.
     any_width: list[FoundNorm] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # on all that the model does not settle
+    notes: list[str] = field(default_factory=list)  # They name all that the model does not settle.
 
     def add(self, norm: FoundNorm) -> None:
         x, label = norm.input_shape(), f"{norm.name} ({type(norm.module).__name__})"

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def on_all_cores(function: Callable[[Variant], Result], variants: Sequence[Variant]) -> dict[Variant, Result]:
-    from tqdm import tqdm  # `info` must run on a host that has only torch and cuda-python
+    from tqdm import tqdm  # `info` must run on a host that has only torch and cuda-python.
 
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         results = tqdm(pool.map(function, variants), total=len(variants), unit="kernel")

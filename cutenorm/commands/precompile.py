@@ -24,7 +24,7 @@ from .parallel import on_all_cores
 def surveyed(settings: dict[str, Any]) -> Survey:
     try:
         model = model_on_meta(settings)
-    except Exception as error:  # transformers is missing, or raises what it likes
+    except Exception as error:  # transformers is missing, or raises what it likes.
         cause = " ".join(str(error).split())
         advice = "The widths come from the config's usual keys, and a norm may have another. Use --width or --record."
         return Survey(notes=[f"The model could not be built ({cause}). {advice}"])

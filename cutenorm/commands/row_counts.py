@@ -26,7 +26,7 @@ def relaid(tensor: Strided, shape: Shape) -> Strided:
     """Returns a tensor of another shape, with its axes in the same order in memory and the same gaps between them."""
     old = list(tensor.strides)
     for axis in reversed(range(len(shape) - 1)):
-        if tensor.shape[axis] == 1:  # its stride may be anything
+        if tensor.shape[axis] == 1:  # Its stride may be anything.
             inner = range(axis + 1, axis + 2 if axis else len(shape))
             old[axis] = max(old[axis], *(old[at] * tensor.shape[at] for at in inner))
     strides, reach, new_reach = list(old), 1, 1
@@ -78,7 +78,7 @@ class Resizer:
         differing = [axis for axis in leading if self.full[axis] != self.fulls[-1][axis]]
         heads = differing or [axis for axis in leading[1:] if tables and shares_tables(axis)][-1:]
         free = [axis for axis in leading if axis not in heads]
-        return free[:1] + free[1:][-2:]  # three reach every tiling
+        return free[:1] + free[1:][-2:]  # Three axes are enough to reach every tiling.
 
     def resized(self, sizes: dict[int, int], growing: dict[int, set[str]]) -> tuple[Strided, ...]:
         fulls = [[sizes.get(axis, size) for axis, size in enumerate(full)] for full in self.fulls]
@@ -133,7 +133,7 @@ def as_traced(operation: Evaluation, tensors: Sequence[Strided]) -> Evaluation:
 
 def plan_every_row_count(operation: Operation, tensors: Sequence[Strided], recorder: Recorder) -> None:
     operation.schedule(tensors, recorder)
-    if isinstance(operation, Evaluation):  # a transpose has one general kernel for all sizes
+    if isinstance(operation, Evaluation):  # A transpose has one general kernel for all sizes.
         for resized in Resizer(operation, tensors).calls():
             for each in {operation, as_traced(operation, resized)}:
                 each.schedule(resized, recorder)

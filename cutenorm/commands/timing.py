@@ -48,7 +48,7 @@ def device_time(calls: Sequence[Call], replays: int = REPLAYS, pool: Any = None)
     """Returns the microseconds that a call takes, in the median replay of a graph of all the calls."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     with captured(calls, pool) as graph:
-        for event in events:  # the first replay is not timed
+        for event in events:  # The first replay is not timed.
             graph.replay()
             event.record()
     del graph

@@ -25,7 +25,8 @@ def write_bundle(path: Path, cubins: Mapping[Variant, Cubin], command: str) -> N
     entries = {entry_name(variant): cubin for variant, cubin in cubins.items()}
     manifest = {"format": FORMAT_VERSION, "source": source_hash(), "command": command, "kernels": sorted(entries)}
     manifest["cuda_major"] = max(cubin.cuda_major for cubin in cubins.values())
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.draft")  # its own, in case another process writes one too
+    # The name is unique, in case another process writes a draft too.
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.draft")
     with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(MANIFEST, json.dumps(manifest, indent=1))
         for name, cubin in sorted(entries.items()):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ..kernels.build import Build
 
 log = logging.getLogger("cutenorm")
-lock = threading.RLock()  # the compiler is not thread-safe
+lock = threading.RLock()  # The compiler is not thread-safe.
 
 
 def is_installed() -> bool:
@@ -36,7 +36,7 @@ def identity() -> str:
     assert spec and spec.origin
     libraries = sorted(Path(spec.origin).parent.glob("_mlir/_mlir_libs/_cutlass_ir*.so"))
     parts = [f"{library.name} {library.stat().st_size}" for library in libraries]
-    if len(libraries) > 1 and torch.cuda.is_available():  # it loads the newest that the driver can run
+    if len(libraries) > 1 and torch.cuda.is_available():  # It loads the newest that the driver can run.
         parts.append(driver_version().partition(".")[0])
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
 

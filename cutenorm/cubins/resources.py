@@ -18,7 +18,7 @@ class Resources:
     registers: int
     spill_bytes: int
     shared_bytes: int
-    load_bits: list[int]  # the widths of its global loads, widest first
+    load_bits: list[int]  # These are the widths of its global loads, widest first.
     instructions: int
 
 

@@ -15,15 +15,15 @@ from ..ops.checks import ShapeError, check_number, check_required, whole_number
 from ..ops.direct_path import is_plain_call
 from .recipes import Inputs, Order, destination, recipe, run
 
-KEPT_TABLES = 4  # a pair takes 39 MB for 81 frames at 720p
+KEPT_TABLES = 4  # A pair takes 39 MB for 81 frames at 720p.
 WEIGHTS = {"q_weight?": "column", "k_weight?": "column"}
 
 
 class Grid(NamedTuple):
-    sizes: tuple[int, ...]  # frames, height and width, in patches
-    channels: tuple[int, ...]  # of a head, that each of those turns
+    sizes: tuple[int, ...]  # These are the frames, the height and the width, in patches.
+    channels: tuple[int, ...]  # Each of those sizes turns this many of a head's channels.
     base: float
-    factor: float  # YaRN's, with the pairs at which its ramp starts and ends
+    factor: float  # This is YaRN's factor. The pairs at which its ramp starts and ends follow.
     low: float
     high: float
 

@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
 
 class Order(NamedTuple):
     recipe: str
-    settings: tuple[Any, ...]  # each value of these has a kernel of its own
+    settings: tuple[Any, ...]  # Each value of these has a kernel of its own.
     numbers: tuple[float, ...]
     enable_pdl: bool | None = None
 

@@ -25,7 +25,7 @@ class Output:
     # Makes it a sum over rows. It has one axis for each flag, counted from the end; False is an axis of size 1.
     spans: tuple[bool, ...] | None = None
     second: bool | None = None  # True if it belongs to the second part, whose rows have a shape of their own
-    block: int | None = None  # the columns in a block, if not 128
+    block: int | None = None  # A block has this many columns. None means 128.
     # Lays the blocks' values out in swizzled tiles. The first so many axes are a batch, and the others a matrix's rows.
     swizzled: int | None = None
 
@@ -38,7 +38,7 @@ class Part(NamedTuple):
     """The outputs that share one shape of rows, as Q's and K's each do, with the operands that they read."""
 
     formula: "Formula"
-    operands: tuple[int, ...]  # their places in the whole formula
+    operands: tuple[int, ...]  # These are their places in the whole formula.
     outputs: tuple[int, ...]
 
 
@@ -47,8 +47,9 @@ class Formula:
     operands: tuple[Node, ...]
     numbers: tuple[Node, ...]
     outputs: tuple[Output, ...]
-    is_gradient: bool = False  # it runs in the backward kernel, the one that can sum outputs over rows
-    groups: int | None = None  # makes a row one of that many groups of a sample's channels, with all of their pixels
+    is_gradient: bool = False  # It runs in the backward kernel, the one that can sum outputs over rows.
+    # With it, a row is one of that many groups of a sample's channels, with all of their pixels.
+    groups: int | None = None
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -78,7 +78,7 @@ class BackwardPass:
     """
 
     formula: Formula | None  # None if there is nothing to compute
-    operands: tuple[int, ...]  # which tensors the formula reads
+    operands: tuple[int, ...]  # The formula reads these tensors.
     # For each operand of the forward, where its gradient is: counted through the tensors, then the formula's outputs.
     results: tuple[int | None, ...]
 
@@ -103,7 +103,7 @@ def backward_pass(
         if value is None:
             results.append(None)
         elif not summed and value.step == "element" and value.dtype == source.dtype and value not in saved.values():
-            results.append(tensors.index(value))  # an incoming gradient, passed on as it is
+            results.append(tensors.index(value))  # An incoming gradient is passed on as it is.
         else:
             key = value, source.dtype, source.is_wide, spans if summed else None
             if key not in outputs:
@@ -115,7 +115,7 @@ def backward_pass(
     if not outputs:
         return BackwardPass(None, (), tuple(results))
     used = set(ancestors(output.node for output in outputs.values()))
-    if not any(each.step == "element" for each in used):  # some operand must give the shape
+    if not any(each.step == "element" for each in used):  # Some operand must give the shape.
         used |= {each for each in tensors if each}
     read = [each for each in tensors if each in used]
 
@@ -187,7 +187,7 @@ class Derivation:
             flag and output.extent == "element" and output.spans is None
             for flag, output in zip(self.differentiable, self.outputs, strict=True)
         ):
-            found = inputs  # nothing else has the full shape
+            found = inputs  # Nothing else has the full shape.
         return dict(sorted(found.items(), key=lambda item: (item[0].step in BROADCASTS[1:], item[1]))), cost(best)
 
     def row_statistics(self, needed: list[Node]) -> list[Node]:

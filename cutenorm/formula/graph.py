@@ -14,12 +14,12 @@ Term = Union["Node", float]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    step: str  # a name in the table of steps; for a leaf, one of BROADCASTS, "number" or "literal"
+    step: str  # This is a name in the table of steps. A leaf has one of BROADCASTS, "number" or "literal".
     inputs: tuple["Node", ...]
-    name: str  # of an operand or a number; a literal's digits
-    dtype: str | None  # of an operand, or the one that "round" rounds to
+    name: str  # This is the name of an operand or a number, or a literal's digits.
+    dtype: str | None  # This is an operand's dtype, or the one that "round" rounds to.
     reduces: bool
-    is_wide: bool  # it has a value for each column, and not just one for the row
+    is_wide: bool  # It has a value for each column, and not just one for the row.
 
     def __repr__(self) -> str:
         return self.name or f"<{self.step}>"

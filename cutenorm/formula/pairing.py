@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 from .graph import Node
 
-WIDEST_ROTATED = 16384  # a pair's columns meet inside one thread block
+WIDEST_ROTATED = 16384  # A pair's columns meet inside one thread block.
 
 
 class Pairing(NamedTuple):
-    head: int  # the pattern repeats after this many columns
-    start: int  # the first of a head's columns that rotates
-    size: int  # how many do
-    adjacent: int  # 1 pairs neighbours, and 0 the two halves
+    head: int  # The pattern repeats after this many columns.
+    start: int  # This is the first of a head's columns that rotates.
+    size: int  # This many of a head's columns rotate.
+    adjacent: int  # 1 pairs neighbours, and 0 the two halves.
 
     @staticmethod
     def of(step: Node) -> "Pairing":

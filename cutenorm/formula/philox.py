@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 COLUMNS, LEVELS = 8, 2**16
-ROUNDS = 7  # the fewest with which its authors found it to pass BigCrush
+ROUNDS = 7  # Its authors found that it passes BigCrush with no fewer.
 MULTIPLIERS, KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 WORD = 0xFFFFFFFF
 

@@ -14,9 +14,9 @@ TILE_ROWS, TILE_BLOCKS = 128, 4
 
 
 class Format(NamedTuple):
-    codes: tuple[str, ...]  # the dtypes that they may have, the usual one first
+    codes: tuple[str, ...]  # The codes may have these dtypes, of which the first is the usual one.
     scales: str
-    block: int | None = None  # the usual size, where there are blocks
+    block: int | None = None  # Where there are blocks, this is their usual size.
 
 
 FORMATS = dict.fromkeys(("number", "tensor", "token"), Format(tuple(QUANT_MAX), "float32")) | {

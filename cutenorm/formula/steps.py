@@ -28,19 +28,19 @@ class Step:
     arity: int
     # (kernels/common/arithmetic.py, *inputs). The inputs are fp32 values, all of a row's or all of a vector's.
     dsl: Callable[..., Any] | None = None
-    torch: Callable[..., Any] | None = None  # (*tensors), with rows along the last axis
-    definition: Callable[..., Node] | None = None  # (*nodes)
+    torch: Callable[..., Any] | None = None  # It takes tensors whose rows lie along the last axis.
+    definition: Callable[..., Node] | None = None  # It takes nodes.
     # (the result's gradient, the result, *inputs) -> each input's gradient, or None. Left out, that of the definition.
     derivative: Callable[..., Sequence[Node | None]] | None = None
     # Over a row: how the threads' shares are merged. `dsl` then makes one thread's share from its vectors.
     merge: Literal["sum", "moments", "max"] | None = None
-    over_row: bool = False  # its definition ends in such a step, and so gives one value for the row
+    over_row: bool = False  # Its definition ends in such a step, and so gives one value for the row.
     # Both forms get whole rows or vectors as the first input, and `dsl` also gets the vector's first column, last.
     positional: bool = False
-    moves: bool = False  # it moves values between columns, by the Pairing in its last inputs
-    zero_if: Callable[[Iterable[bool]], bool] | None = None  # `any` or `all` of its inputs are zero
-    singular: bool = False  # finite inputs may give an infinity
-    costly: bool = False  # it takes the special function unit
+    moves: bool = False  # It moves values between columns, by the Pairing in its last inputs.
+    zero_if: Callable[[Iterable[bool]], bool] | None = None  # `any` or `all` of its inputs are zero.
+    singular: bool = False  # Finite inputs may give an infinity.
+    costly: bool = False  # It takes the special function unit.
     # (*inputs) -> (a, b, c) with the value a * b + c, which one instruction computes and rounds for two halves.
     as_fma: Callable[..., tuple[Any, Any, Any]] | None = None
     # torch has an op of this name, with one tensor and then numbers. `fuse`, `patch` and the compile pass take that op.
@@ -153,7 +153,7 @@ fma = Step(
     "fma", 3, dsl=lambda dsl, a, b, c: dsl.fma(a, b, c), torch=lambda a, b, c: a * b + c,
     derivative=lambda g, y, a, b, c: (g * b, g * a, g), zero_if=all,
 )
-Step(  # its forms also get the dtype
+Step(  # Its forms also get the dtype.
     "round", 1, dsl=lambda dsl, a, dtype: dsl.rounded(a, dtype), torch=lambda a, dtype: a.to(dtype).to(a.dtype),
     derivative=lambda g, y, a: (g,), zero_if=all,
 )
@@ -248,7 +248,7 @@ angles = Step("angles", 7, torch=angles_in_torch, moves=True, derivative=constan
 look_up = Step("look_up", 2, torch=look_up_in_torch, derivative=constant, zero_if=first)
 
 # Over a row.
-per_column = Step("per_column", 0, derivative=constant)  # 1 / width, which the evaluators know
+per_column = Step("per_column", 0, derivative=constant)  # This is 1 / width, which the evaluators know.
 row_sum = Step(
     "sum", 1, dsl=lambda dsl, vectors: dsl.thread_sum(vectors), torch=lambda a: a.sum(-1, keepdim=True),
     derivative=lambda g, y, a: (g,), merge="sum", zero_if=all,
@@ -267,7 +267,7 @@ deviations = Step(
     derivative=lambda g, y, a: ((a - centre(a)) * (g * 2.0),), merge="moments",
 )
 mean = Step("mean", 1, definition=lambda a: row_sum(a) * per_column(), over_row=True)
-length = Step(  # as in torch, a row of zeros gets no gradient
+length = Step(  # As in torch, a row of zeros gets no gradient.
     "length", 1, definition=lambda a: sqrt(squares(a)), derivative=lambda g, y, a: (a * if_positive(y, g / y),),
     over_row=True,
 )

@@ -52,7 +52,7 @@ def launch(
         block=[variant.threads, 1, 1],
         cluster=[variant.cluster, 1, 1] if variant.cluster > 1 else None,
         min_blocks_per_mp=variant.blocks_per_sm,
-        preferred_smem_carveout=0,  # left out, the DSL asks a GPU for it
+        preferred_smem_carveout=0,  # Left out, the DSL asks a GPU for it.
     )
 
 

@@ -10,7 +10,7 @@ class Cubin:
     image: bytes
     symbol: str
     shared_memory: int
-    cuda_major: int  # of the compiler, and so of the oldest driver that loads it
+    cuda_major: int  # This is the compiler's version, and so that of the oldest driver that loads the cubin.
 
     def to_bytes(self) -> bytes:
         """Returns the cubin as it is stored: the SHA-256 of the rest, a JSON header and the image, separated by

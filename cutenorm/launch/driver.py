@@ -135,7 +135,7 @@ class SelectiveLauncher:
     There it saves a small norm 0.3 to 0.7 us on an H200. Behind a cuBLAS GEMM it costs 0.2 us.
     """
 
-    last_tail: tuple[int, ...] | None = None  # threads may race on it: that picks a slower launch, never a wrong one
+    last_tail: tuple[int, ...] | None = None  # Threads may race on it: that picks a slower launch, never a wrong one.
 
     def __init__(self, dependent: Launcher, ordinary: Launcher) -> None:
         self.dependent, self.ordinary, self.uncaptured = dependent, ordinary, dependent

@@ -101,5 +101,5 @@ def group_norm(
     return call(describe_as_torch, options, (input, weight, bias, None))[0]
 
 
-for ours in (rms_norm, layer_norm, group_norm):  # torch.jit.script compiles torch's function in place of ours
+for ours in (rms_norm, layer_norm, group_norm):  # torch.jit.script compiles torch's function in place of ours.
     vars(ours)["__prepare_scriptable__"] = partial(getattr, F, ours.__name__)

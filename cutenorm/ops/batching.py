@@ -13,7 +13,7 @@ from ..torch_private import add_batch_axis, remove_batch_axis
 from .groups import grouped_allocation, grouped_shape
 from .library import library, ops
 
-MOST_LEVELS = 64  # of the older vmap
+MOST_LEVELS = 64  # The older vmap has no more levels than this.
 
 
 def batched_output(output: Output, rank: int) -> Output:

@@ -98,7 +98,8 @@ def call(describe: Describe, options: Hashable, given: Sequence[Any]) -> Sequenc
     try:
         exact_key = describe, options, is_grad_enabled(), len(given), given[0].shape
         shortcuts = state.shortcuts.get(exact_key, ())
-    except (AttributeError, TypeError, RuntimeError):  # a bad argument, which `describe` names; or a symbolic shape
+    except (AttributeError, TypeError, RuntimeError):
+        # An argument is bad, which `describe` names, or a shape is symbolic.
         return through_dispatcher(describe(options, given), [each for each in given if each is not None])
     for pick, matches, call_plan, sizes in shortcuts:
         if (tensors := pick(given)) and matches(*tensors):
@@ -120,7 +121,7 @@ def call(describe: Describe, options: Hashable, given: Sequence[Any]) -> Sequenc
     call_plan = CallPlan(evaluation(*request), tensors, pick)
     outputs = call_plan.take(call_plan.first_sizes, tensors)
     state.shortcuts.add(exact_key, (pick, matcher(tensors), call_plan, call_plan.first_sizes))
-    if call_plan.first_sizes and not record_path():  # a record must see each new shape
+    if call_plan.first_sizes and not record_path():  # A record must see each new shape.
         state.call_plans.add(key, call_plan)
     return outputs
 

@@ -75,7 +75,7 @@ def evaluate(
     shape: Sequence[int],
     outputs: Sequence[Tensor],
 ) -> None:
-    if 0 in shape:  # on any device: sums over no rows are zero, and a number stays what it is
+    if 0 in shape:  # On any device, sums over no rows are zero, and a number stays what it is.
         constants = dict(zip(formula.numbers, numbers, strict=True))
         for output, target in zip(formula.outputs, outputs, strict=True):
             if target.numel():

@@ -35,14 +35,14 @@ def add_source_to_cache_keys() -> None:
     """
     config = inductor("config:")
     hashes = getattr(config, "unsafe_marked_cacheable_functions", None)
-    if hashes is not None and "cutenorm" not in hashes:  # each thread has its own
+    if hashes is not None and "cutenorm" not in hashes:  # Each thread has its own.
         config.unsafe_marked_cacheable_functions = hashes | {"cutenorm": package_hash()}
 
 
 def static_layouts(tensors: Sequence[Any]) -> list[Layout] | None:
     try:
         return [(tuple(map(index, each.get_size())), tuple(map(index, each.get_stride()))) for each in tensors]
-    except TypeError:  # a symbol
+    except TypeError:  # A size is symbolic.
         return None
 
 
@@ -50,7 +50,7 @@ def written_call(wrapper: Any, operation: str, tensors: Sequence[Any], checks_ov
     """Writes a call into Inductor's wrapper. The wrapper is cached on disk, so it defines all that it calls."""
     references, layouts = [each.codegen_reference() for each in tensors], static_layouts(tensors)
     maker = f"for_layouts({operation}, {layouts})" if layouts else f"for_any_layouts({operation})"
-    if layouts and not checks_overlap:  # a launch reads nothing but addresses, and each view takes a microsecond
+    if layouts and not checks_overlap:  # A launch reads nothing but addresses, and each view takes a microsecond.
         references = [VIEW_OF_A_START.sub(r"\1", each) for each in references]
     kind = maker, [(each.get_dtype(), each.get_device()) for each in tensors]
     name = f"cutenorm_{hashlib.sha256(repr(kind).encode()).hexdigest()[:12]}"
@@ -108,7 +108,7 @@ def define_lowerings(parts: Any) -> None:
 
         def codegen(self, wrapper: Any) -> None:
             unused = [each for each in self.results if each.get_name() in parts.V.graph.removed_buffers]
-            for result in unused:  # Inductor plans no buffer that nothing reads, but the kernel writes it
+            for result in unused:  # Inductor plans no buffer that nothing reads, but the kernel writes it.
                 wrapper.writeline(wrapper.make_buffer_allocation(result))
             tensors, checks_overlap = [*self.inputs, *self.results], bool(self.mutation_outputs)
             wrapper.writeline(written_call(wrapper, f"cutenorm_calls.{self.maker}", tensors, checks_overlap))

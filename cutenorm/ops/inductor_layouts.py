@@ -7,7 +7,7 @@ from ..formula.definition import Formula
 from ..formula.dtypes import FP4
 
 LAYOUT_PARTS = ("FlexibleLayout", "is_storage_and_layout", "get_stride_order")
-Order = Sequence[int]  # for each axis, how many have smaller strides
+Order = Sequence[int]  # Each entry counts the axes that have smaller strides.
 CHANNELS_LAST_ORDER = (3, 0, 2, 1)
 
 
@@ -52,7 +52,7 @@ def chosen_layouts(
         if is_fixed(operand):
             return operand
         if index not in streams:
-            operand.realize()  # or each view of it is copied, such as every layer's of a rotary table
+            operand.realize()  # Otherwise each view of it is copied, such as every layer's view of a rotary table.
         elif wanted := new_order(example):
             return parts.ExternKernel.require_stride_order(operand, wanted)
         return parts.ExternKernel.require_exact_strides(operand, parts.convert_shape_to_inductor(example.stride()))

@@ -23,7 +23,7 @@ def picker(indices: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
 
 class GradientCall(NamedTuple):
     operation: Evaluation | None
-    pick_operands: Callable[[Any], Sequence[Tensor]]  # from the saved tensors and the incoming gradients
+    pick_operands: Callable[[Any], Sequence[Tensor]]  # It picks from the saved tensors and the incoming gradients.
     # From those, then the operation's outputs, then None: nothing for the first argument, and each operand's gradient.
     pick_gradients: Callable[[Any], Sequence[Tensor | None]]
 

@@ -20,7 +20,7 @@ from .library import define, library, ops, prepare_for_tracing
 
 
 class MatrixSwap(Operation):
-    input_names, output_names, checks_overlap = ("x",), ("y",), False  # only Inductor gives it a destination
+    input_names, output_names, checks_overlap = ("x",), ("y",), False  # Only Inductor gives it a destination.
 
     def check_dtypes(self, tensors: Sequence[Tensor]) -> None:
         if tensors[0].element_size() > 4 or tensors[0].is_quantized:

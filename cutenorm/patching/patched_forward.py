@@ -20,7 +20,7 @@ from ..tracing.trace import is_tracing, tracing_threads
 
 # The reasons that have been given for each class, so that a model's hundred norms make one warning.
 warned: "weakref.WeakKeyDictionary[type, set[str]]" = weakref.WeakKeyDictionary()
-MOST_WARNINGS = 8  # for one class
+MOST_WARNINGS = 8  # One class gives no more warnings than this.
 
 
 def unfit_program(program: Program) -> str | None:

@@ -23,7 +23,8 @@ NO_SHAPE = "its forward runs on none of the shapes that its parameters and setti
 
 class Guess(NamedTuple):
     x: Shape
-    parameters: Shape | None = None  # in place of their own, which sharding and offloading may have emptied
+    # The parameters are given this shape, since sharding and offloading may have emptied them.
+    parameters: Shape | None = None
 
 
 def shape_of(tensor: Tensor) -> Shape:

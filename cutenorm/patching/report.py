@@ -11,7 +11,7 @@ class Entry:
     name: str  # as in model.named_modules()
     module_class: str
     variant: str | None  # None if the module was left alone
-    notes: str  # or the reason why it was
+    notes: str  # For a module that was left alone, this is the reason.
 
 
 @dataclass

@@ -83,7 +83,7 @@ def patch(model: nn.Module, *, skip: Skip | Iterable[Skip] = (), keep_16_bit: bo
     check_model(model)
     left_alone, report, prober = skipped_modules(model, skip), Report(), Prober()
     unpatch(model)
-    taken: set[nn.Module] = set()  # the children of a replaced module no longer run
+    taken: set[nn.Module] = set()  # The children of a replaced module no longer run.
     for name, module in model.named_modules():
         if module in taken:
             continue

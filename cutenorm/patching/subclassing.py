@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from .patched_forward import PatchedForward
 
-ORIGINAL = "_cutenorm_original"  # a patched class's attribute
-KEEPS_16_BIT = "_cutenorm_keeps_16_bit"  # another, which a module overrides once its class can no longer change
+ORIGINAL = "_cutenorm_original"  # A patched class keeps its original in this attribute.
+# A module overrides this attribute of its class once the class can no longer change.
+KEEPS_16_BIT = "_cutenorm_keeps_16_bit"
 # By the module's id, so that nothing of ours is copied or pickled with it. None runs the original forward.
 forwards: dict[int, PatchedForward | None] = {}
 

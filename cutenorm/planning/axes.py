@@ -22,9 +22,9 @@ class Strided(NamedTuple):
     """All that a plan knows of a tensor."""
 
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements
+    strides: tuple[int, ...]  # They are in elements.
     itemsize: int
-    misalignment: int = 0  # bytes past a vector boundary
+    misalignment: int = 0  # The tensor starts this many bytes past a vector boundary.
 
     @property
     def span(self) -> int:
@@ -43,13 +43,14 @@ class Strided(NamedTuple):
 class View:
     """A tensor as rows. Strides are in bytes, and 0 along the axes over which it is broadcast."""
 
-    operand: Operand  # its access is set only where it does not follow from the strides
+    operand: Operand  # Its access is set only where it does not follow from the strides.
     strides: tuple[int, ...]
-    step: int = 0  # between the elements of a row
+    step: int = 0  # This is the stride between the elements of a row.
     misalignment: int = 0
     span: int = 0
-    pitch: int = 0  # between the rows of a table that is looked up; of swizzled scales, a matrix's rows with padding
-    count: int = 0  # of those rows, without padding
+    # This is the stride between a looked-up table's rows; for swizzled scales, a matrix's rows with padding.
+    pitch: int = 0
+    count: int = 0  # This is the number of those rows, without padding.
 
     @staticmethod
     def of(operand: Operand, tensor: Strided, rank: int) -> "View":
@@ -106,7 +107,8 @@ class MergedAxes:
         if reorder and len(axes) > 1:
             leader = min(views, key=lambda view: view.operand.role is not Role.STREAM)
             axes.sort(key=lambda axis: (axis not in segments, -(leader.strides[axis] or math.inf)))
-        merged: list[tuple[int, int, bool]] = []  # size, the axis that gives the strides, whether it is a segment axis
+        # Each has a size, the axis that gives the strides, and whether it is a segment axis.
+        merged: list[tuple[int, int, bool]] = []
         for is_segment, run in groupby(axes, lambda axis: axis in segments):
             start = len(merged)
             for axis in run:

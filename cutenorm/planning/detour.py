@@ -68,7 +68,7 @@ def with_detours(
                 after += transpose_schedule(source, device).renumbered([numbers[at], at], 0).launches
             else:
                 before += transpose_schedule(each, device).renumbered([at, numbers[at]], 0).launches
-    except BundleError:  # a bundle's general kernel serves any strides
+    except BundleError:  # A bundle's general kernel serves any strides.
         return planner(formula, tensors, shape, values, device)
     dense = [dense_rows(views[at], shape) if at in found else tensor for at, tensor in enumerate(tensors)]
     own = planner(formula, dense, shape, values, device)

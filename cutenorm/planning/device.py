@@ -36,7 +36,8 @@ class Card:
         self.target = Target.named(f"sm_{properties.major}{properties.minor}")
         self.multiprocessors: int = properties.multi_processor_count
         kilohertz, bits = properties.memory_clock_rate, properties.memory_bus_width
-        self.memory = Memory(2 * kilohertz * bits / 8e6, properties.L2_cache_size)  # two transfers a clock
+        # The memory makes two transfers in each clock cycle.
+        self.memory = Memory(2 * kilohertz * bits / 8e6, properties.L2_cache_size)
         self.kernels: dict[Variant, Kernel] = {}
         self.picked: dict[Variant, Variant] = {}
         self.lock = threading.Lock()
@@ -62,7 +63,7 @@ class Recorder:
 
     def __init__(self, target: Target) -> None:
         self.target, self.memory, self.multiprocessors = target, Memory(0.0, 0), 1
-        self.fastest: dict[Variant, None] = {}  # dicts keep the order of first use
+        self.fastest: dict[Variant, None] = {}  # Dicts keep the order of first use.
         self.general: dict[Variant, None] = {}
         self.calls: dict[Any, None] = {}  # (an operation, its inputs and outputs)
 

@@ -108,7 +108,7 @@ def plan_for(operation: Operation, tensors: Sequence[Tensor]) -> tuple[Plan | Un
         if sizes := plan.sizes_for(tensors):
             return plan, sizes
     device = tensors[0].get_device()
-    card(device)  # refuses a card that cutenorm cannot run on, before the driver is asked anything
+    card(device)  # This refuses a card that cutenorm cannot run on, before the driver is asked anything.
     with torch.cuda.device(device):
         ensure_context(device)
         plan = Plan(operation, tensors, device)

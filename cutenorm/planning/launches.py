@@ -16,7 +16,7 @@ from .device import Device
 
 # The variant that stands in for all others in a bundle takes any strides over this many leading axes.
 GENERAL_AXES = 4
-MOST_SHORT_ROWS = 2**30  # kernels count some way past the last row
+MOST_SHORT_ROWS = 2**30  # Kernels count some way past the last row.
 MAX_GRID = 2**31 - 1
 
 
@@ -27,7 +27,7 @@ class Launch:
     # Whose addresses are the first parameters: counted through the inputs, the outputs and the workspaces.
     tensors: Sequence[int]
     values: Mapping[str, float]  # the other parameters
-    shared_memory: int = 0  # where a block is to get more than it needs
+    shared_memory: int = 0  # It is set where a block is to get more than it needs.
 
     def __post_init__(self) -> None:
         if self.grid[0] > MAX_GRID:
@@ -40,21 +40,21 @@ class Launch:
 class Sum:
     """An output that the finishing kernel adds up."""
 
-    workspace: int  # which tensor of the launch holds its partial rows
+    workspace: int  # This tensor of the launch holds its partial rows.
     output: int
     dtype: str
     rows: int
-    count: int  # partial rows for each of them
+    count: int  # Each row of the sum has this many partial rows.
     width: int
-    pitch: int  # floats from one partial row to the next
+    pitch: int  # Partial rows are this many floats apart.
 
 
 @dataclass(frozen=True)
 class Schedule:
     launches: Sequence[Launch]
-    workspaces: Sequence[int] = ()  # their sizes, in floats
-    dependent_launch: bool | None = True  # None: where it pays
-    sums: Sequence[Sum] = ()  # that no launch adds up yet
+    workspaces: Sequence[int] = ()  # These are their sizes, in floats.
+    dependent_launch: bool | None = True  # None means only where it pays.
+    sums: Sequence[Sum] = ()  # No launch adds these up yet.
 
     def renumbered(self, tensors: Sequence[int], first_workspace: int) -> "Schedule":
         """Returns the schedule as a piece of a larger one, which gives its tensors and workspaces other numbers."""

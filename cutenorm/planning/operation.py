@@ -11,7 +11,7 @@ from .axes import Strided
 from .device import Device
 from .launches import Schedule
 
-Shape = Sequence[int]  # torch's symbolic integers and a plan's symbols pass for int
+Shape = Sequence[int]  # torch's symbolic integers and a plan's symbols pass for int.
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
@@ -33,8 +33,9 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
 class Allocation(NamedTuple):
     shape: Shape
     dtype: torch.dtype
-    like: int | None = None  # the input whose memory order it takes
-    order: Sequence[int] | None = None  # or its axes, outermost first. With neither, it is contiguous.
+    like: int | None = None  # It takes the memory order of this input.
+    # Or it takes this order of axes, outermost first. With neither, it is contiguous.
+    order: Sequence[int] | None = None
 
     def new(self, inputs: Sequence[Tensor]) -> Tensor:
         if self.like is not None:
@@ -53,7 +54,7 @@ class Operation(ABC):
     output_names: Sequence[str]
     checks_overlap = True
     text: str | None = None  # its formula, if it has one
-    has_kernels = True  # float64 runs on the CPU alone
+    has_kernels = True  # float64 runs on the CPU alone.
 
     @abstractmethod
     def check_dtypes(self, tensors: Sequence[Tensor]) -> None: ...

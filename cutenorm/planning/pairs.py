@@ -55,7 +55,7 @@ def pair_schedule(jobs: Sequence[Job], tensors: int, device: Device) -> Schedule
         tuple(variant for each in recorders for variant in each.general),
     ]
     if len(trial.launches) > len(jobs) or any(each.cluster > 1 for parts in choices for each in parts):
-        return in_turn(jobs, [device] * len(jobs), tensors)  # the blocks of one launch have one cluster size
+        return in_turn(jobs, [device] * len(jobs), tensors)  # The blocks of one launch have one cluster size.
     pair = device.pick([Variant(PairSpec(parts), device.target) for parts in choices])
     assert isinstance(pair.spec, PairSpec)
     first, second = (job.size for job in jobs)

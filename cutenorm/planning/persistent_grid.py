@@ -63,7 +63,7 @@ def backward_schedule(
     resident, tiles = persistent_clusters(variant, device), ceil_div(axes.rows, tiling.tile_rows)
     most_splits = larger(1, resident // axes.segments)
     splits, time = smaller(most_splits, tiles), 0.0
-    if axes.segments <= resident:  # a later wave would have the DRAM to itself
+    if axes.segments <= resident:  # A later wave would have the DRAM to itself.
         many = axes.segment_axes > 0 or sum(view.operand.role is Role.STREAM for view in views) >= MANY_STREAMS
         time = least_nanoseconds(traffic(tensors[:inputs]), traffic(tensors[inputs:]), many, device.memory)
     values = {**axes.values(), **values, "tile_nanoseconds": time and time / tiles}

@@ -42,7 +42,7 @@ def output_layout(allocation: Allocation, example: Tensor, inputs: Sequence[Stri
     for axis in sorted(range(len(shape)), key=lambda axis: (example.stride(axis), example.size(axis) != 1)):
         if example.stride(axis) == dense:
             strides[axis], covered, dense = covered, covered * shape[axis], dense * example.size(axis)
-        elif allocation.like is not None:  # an axis of size 1, whose stride was copied
+        elif allocation.like is not None:  # This is an axis of size 1, whose stride was copied.
             strides[axis] = inputs[allocation.like].strides[axis]
     return Strided(shape, tuple(strides), example.element_size())
 

@@ -25,7 +25,7 @@ class Outline(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    offset: int  # elements past a vector boundary
+    offset: int  # The tensor starts this many elements past a vector boundary.
 
     @staticmethod
     def of(tensor: Tensor) -> "Outline":
@@ -39,7 +39,7 @@ class Outline(NamedTuple):
 
 
 class RecordedCall(NamedTuple):
-    formula: str | None  # None is the transpose
+    formula: str | None  # None is the transpose.
     tensors: tuple[Outline, ...]  # the inputs, and any destinations
 
 

@@ -53,7 +53,7 @@ class Script:
         for source, symbol in [*((None, each) for each in symbols_in(arguments)), *self.expressions.items()]:
             if source and symbol.name in needed:
                 lines.append(f"{symbol.name} = {source}")
-            if symbol.name in self.guards:  # at once, since later lines may divide by it
+            if symbol.name in self.guards:  # The guard comes at once, since later lines may divide by the symbol.
                 lines.append(f"if {'not ' * self.guards[symbol.name][1]}{symbol.name}: return None")
         lines.append(f"return {self.source(result)}")
         namespace = dict(self.constants)

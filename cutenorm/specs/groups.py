@@ -12,7 +12,7 @@ from ..formula.steps import STEPS
 from ..formula.text import from_text
 from .rows import Operand, Parameter, Role
 
-SHORTENED_RUN = 128  # states that the kernel between two passes merges into one
+SHORTENED_RUN = 128  # The kernel between two passes merges this many states into one.
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class SlabTiling:
 
     vector_size: int
     vectors_along: Literal["channels", "pixels"]
-    threads_along: Literal["channels", "pixels"]  # in what neighbouring threads differ
-    channels: int  # of a slab
-    pixel_lanes: int  # threads that share a channel
-    batch: int  # vectors that a thread takes in one turn
-    ahead: int  # turns that are on their way to shared memory while one is worked on
+    threads_along: Literal["channels", "pixels"]  # Neighbouring threads differ along this axis.
+    channels: int  # A slab has this many.
+    pixel_lanes: int  # This many threads share a channel.
+    batch: int  # A thread takes this many vectors in one iteration.
+    ahead: int  # This many iterations' inputs are on their way to shared memory while one is worked on.
     cluster: int
-    blocks_per_sm: int  # caps the registers
-    prefetched_turns: int = 0  # go to the L2 cache while the previous kernel still runs
+    blocks_per_sm: int  # It caps the registers.
+    prefetched_turns: int = 0  # This many iterations' inputs go to the L2 cache while the previous kernel still runs.
 
     @property
     def channels_per_thread(self) -> int:
@@ -74,8 +74,8 @@ class GroupSpec:
     operands: tuple[Operand, ...]
     tiling: SlabTiling
     passes: tuple[int, ...]
-    dense: bool  # in every input and output that has vectors, a pixel follows the one before it with no gap
-    axes: int = 1  # spatial axes that are left once neighbours are merged
+    dense: bool  # In every input and output that has vectors, a pixel follows the one before it with no gap.
+    axes: int = 1  # This many spatial axes are left once neighbours are merged.
     long_indices: bool = False
     kernel: Literal["groups"] = "groups"
 

@@ -25,21 +25,21 @@ Parameter = tuple[str, Literal["q", "f"]]
 class Access(str, Enum):
     """How a kernel reaches an operand's rows. The plan picks it from the real pointer and strides."""
 
-    VECTOR = "vector"  # dense rows that all start on a vector boundary
-    SHIFTED = "shifted"  # dense rows that start anywhere
-    STRIDED = "strided"  # anything, an element at a time
-    COLUMN_MAJOR = "column major"  # neighbouring rows, not columns, are neighbours in memory
-    SCALAR = "scalar"  # one number a row
-    SWIZZLED = "swizzled"  # block scales, in tiles of 128 rows
+    VECTOR = "vector"  # The rows are dense, and all start on a vector boundary.
+    SHIFTED = "shifted"  # The rows are dense, and start anywhere.
+    STRIDED = "strided"  # Any strides will do, since it moves an element at a time.
+    COLUMN_MAJOR = "column major"  # Neighbouring rows, not columns, are neighbours in memory.
+    SCALAR = "scalar"  # Each row has one number.
+    SWIZZLED = "swizzled"  # These are block scales, in tiles of 128 rows.
 
 
 class Role(str, Enum):
-    STREAM = "stream"  # each row has its own elements
-    PARAMETER = "parameter"  # many rows read the same ones
-    TABLE = "table"  # a few neighbouring rows read the same ones, as a token's heads do its cosines
-    SUM = "sum"  # an output that adds up many rows; the kernel writes partial sums in fp32
-    SIDE = "side"  # a few bytes a row: a statistic or a scale
-    PACKED = "packed"  # an output with two elements in each byte
+    STREAM = "stream"  # Each row has its own elements.
+    PARAMETER = "parameter"  # Many rows read the same ones.
+    TABLE = "table"  # A few neighbouring rows read the same ones, as a token's heads do its cosines.
+    SUM = "sum"  # This output adds up many rows. The kernel writes partial sums in fp32.
+    SIDE = "side"  # Each row has a few bytes of it, such as a statistic or a scale.
+    PACKED = "packed"  # This output has two elements in each byte.
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class Operand:
     dtype: str
     role: Role
     access: Access
-    axes: int = 0  # it has strides along this many of the leading axes; 0 is one row shared by all
+    axes: int = 0  # It has strides along this many of the leading axes; 0 is one row shared by all.
     written: bool = False
-    run: int = 1  # column-major: how many neighbouring rows one aligned access can move; table: how many share it
-    looked_up: bool = False  # an index picks its row
+    run: int = 1  # This many neighbouring rows fit in one aligned column-major access, or share a table's row.
+    looked_up: bool = False  # An index picks its row.
 
     @property
     def itemsize(self) -> int:
@@ -64,12 +64,12 @@ class Operand:
 class NormSpec:
     kernel: Literal["forward", "backward"]
     width: int
-    row_dtype: str  # of the row that is normalised
-    text: str  # of the formula, expanded and anonymous
-    operands: tuple[Operand, ...] = ()  # the formula's inputs, then its outputs
-    axes: int = 1  # leading axes that are left once neighbours are merged
-    segment_axes: int = 0  # backward: the first axes, along which a parameter or a sum over rows changes
-    long_indices: bool = False  # there are too many rows to count in 32 bits
+    row_dtype: str  # This is the dtype of the row that is normalised.
+    text: str  # This is the formula's text, expanded and anonymous.
+    operands: tuple[Operand, ...] = ()  # The formula's inputs come first, and then its outputs.
+    axes: int = 1  # This many leading axes are left once neighbours are merged.
+    segment_axes: int = 0  # In a backward, a parameter or a sum over rows changes along this many of the first axes.
+    long_indices: bool = False  # There are too many rows to count in 32 bits.
 
     @property
     def formula(self) -> Formula:
@@ -132,8 +132,8 @@ class FinishSpec:
 @dataclass(frozen=True)
 class TransposeSpec:
     itemsize: int
-    vectors: bool  # every row of the source and of the target is made of whole, aligned vectors
-    axes: int = 1  # batch axes
+    vectors: bool  # Every row of the source and of the target is made of whole, aligned vectors.
+    axes: int = 1  # It has this many batch axes.
     kernel: Literal["transpose"] = "transpose"
 
     def parameters(self) -> list[Parameter]:

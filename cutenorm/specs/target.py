@@ -12,7 +12,7 @@ class Target:
     """The architecture to compile for, and the features that kernels may use on it."""
 
     arch: str
-    shared_memory: int  # the most bytes that a block may have
+    shared_memory: int  # A block may have at most this many bytes.
     dependent_launch: bool
     clusters: bool
     fp8_convert: bool

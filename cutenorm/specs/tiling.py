@@ -14,12 +14,12 @@ from .rows import VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Parameter
 from .target import Target
 
 WARP = 32
-SECTOR = 32  # bytes that the L2 cache moves at a time
-LINE = 128  # bytes: one cache line, and all 32 banks of shared memory
+SECTOR = 32  # The L2 cache moves this many bytes at a time.
+LINE = 128  # This many bytes are one cache line, and cover all 32 banks of shared memory.
 FINISH_THREADS = 256
 FINISH_COLUMNS = 32
-FEW_PARTIALS = 8  # up to here, one thread of the finishing kernel adds up all of its columns' partial sums
-SCALAR_PITCH = 4  # floats that a partial sum of one number takes, since the finishing kernel loads four at a time
+FEW_PARTIALS = 8  # Up to here, one thread of the finishing kernel adds up all of its columns' partial sums.
+SCALAR_PITCH = 4  # A partial sum of one number takes four floats, since the finishing kernel loads four at a time.
 TRANSPOSE_THREADS = 256
 
 
@@ -27,23 +27,24 @@ TRANSPOSE_THREADS = 256
 class Tiling:
     # These five fix the order of summation. For a forward they depend on nothing but the width, the row's dtype,
     # whether the formula takes a mean, and the target.
-    vector_size: int  # elements in 16 bytes of the normalised row
-    threads_per_row: int  # in one block
-    vectors: int  # of one row, in one thread
-    cluster: int = 1  # blocks that share a row
-    column_tiles: int = 1  # more than one: the row does not fit on the chip, and is read again for each reduction
+    vector_size: int  # This many elements of the normalised row make 16 bytes.
+    threads_per_row: int  # They are counted within one block.
+    vectors: int  # One thread holds this many vectors of one row.
+    cluster: int = 1  # This many blocks share a row.
+    column_tiles: int = 1  # With more than one, the row does not fit on the chip, and is read again for each reduction.
 
-    block_rows: int = 1  # that a block's threads work on side by side
+    block_rows: int = 1  # A block's threads work on this many rows side by side.
     rows_per_thread: int = 1
-    passes: int = 1  # over a column-major tile
-    patches: int = 1  # of a column-major tile, that a thread has in flight
-    next_tile: bool = False  # backward: the next column-major tile is on its way to shared memory, as it lies
-    stages: int = 0  # of the cp.async ring; 0 loads straight into registers
-    blocks_per_sm: int = 0  # caps the registers, and the persistent grid
-    few_blocks: bool = False  # forward: a long launch has no more than `blocks_per_sm` on an SM
-    early_parameters: bool = False  # load them with the row, not just before their use
-    prefetched_tiles: int = 0  # go to the L2 cache while the previous kernel still runs; backward: in each block
-    lookahead: int = 0  # each block asks for the tile this far ahead in the L2 cache
+    passes: int = 1  # A column-major tile takes this many passes.
+    patches: int = 1  # A thread has this many patches of a column-major tile in flight.
+    next_tile: bool = False  # In a backward, the next column-major tile is on its way to shared memory, as it lies.
+    stages: int = 0  # The cp.async ring has this many stages. With 0, loads go straight into registers.
+    blocks_per_sm: int = 0  # It caps the registers, and the size of a persistent grid.
+    few_blocks: bool = False  # A long forward has no more than `blocks_per_sm` blocks on an SM.
+    early_parameters: bool = False  # Parameters are loaded with the row, and not just before their use.
+    # This many tiles (in a backward, of each block) go to the L2 cache while the previous kernel still runs.
+    prefetched_tiles: int = 0
+    lookahead: int = 0  # Each block asks for the tile this far ahead in the L2 cache.
 
     @property
     def lanes(self) -> int:
@@ -260,7 +261,8 @@ def rotation_bytes(spec: NormSpec, tiling: Tiling) -> int:
 
 
 def shared_memory_bound(spec: NormSpec, tiling: Tiling) -> int:
-    buffers, warps = [16, rotation_bytes(spec, tiling)], tiling.warps * tiling.cluster  # 16: the cluster's barriers
+    # The cluster's barriers take 16 bytes.
+    buffers, warps = [16, rotation_bytes(spec, tiling)], tiling.warps * tiling.cluster
     if warps > 1:
         buffers.append(2 * 4 * tiling.block_rows * exchanged_values(spec, tiling) * power_of_two(warps))
     for operand in spec.operands:
@@ -271,6 +273,6 @@ def shared_memory_bound(spec: NormSpec, tiling: Tiling) -> int:
         elif comes_with_tile(spec, operand):
             buffers.append(8 * tiling.tile_rows)
     if spec.having(Role.SUM, written=True) and tiling.block_rows > 1:
-        table = 4 * tiling.block_rows * tiling.tile_columns  # it takes over a buffer, if one is large enough
+        table = 4 * tiling.block_rows * tiling.tile_columns  # It takes over a buffer, if one is large enough.
         buffers += [table] * (table > max(buffers))
     return sum(ceil_div(size, LINE) * LINE for size in buffers)

@@ -25,9 +25,9 @@ class Program(NamedTuple):
     formula: str
     numbers: tuple[float, ...]
     operands: tuple[Source, ...]
-    masks: tuple[int, ...]  # for each dropout, an operand of the full shape. Its keys follow the operands.
-    results: tuple[Source | None, ...]  # counted through the call's tensors, then the formula's outputs
-    container: str  # "tuple", "list", or "" for a lone tensor
+    masks: tuple[int, ...]  # Each dropout names an operand of the full shape. Its keys follow the operands.
+    results: tuple[Source | None, ...]  # They are counted through the call's tensors, and then the formula's outputs.
+    container: str  # It is "tuple", "list", or "" for a lone tensor.
     is_specific: bool  # It holds only for the sizes, or only for the gaps, that it was traced with.
     transposes_groups: bool  # A GroupNorm in it changes the layout, and so moves an element at a time.
 

@@ -21,7 +21,7 @@ Axes = int | Sequence[int] | None
 class Scope(Protocol):
     """What a rule may ask of the recogniser."""
 
-    dtype: str  # of the op's result
+    dtype: str  # This is the dtype of the op's result.
 
     def exact(self, value: Tensor | float) -> Node:
         """Returns the node of a tensor or a Python number, as it is."""
@@ -46,7 +46,8 @@ class Scope(Protocol):
 def scaled(scope: Scope, first: Any, second: Any, alpha: float, sign: int) -> Node:
     a, b = scope.promoted(first), scope.promoted(second)
     if scope.dtype in HALVES and any(isinstance(each, Tensor) and each.is_cpu for each in (first, second)):
-        a, b = (rounded(each, scope.dtype) if each.step == "number" else each for each in (a, b))  # unlike on a GPU
+        # On the CPU torch rounds the number, which it does not on a GPU.
+        a, b = (rounded(each, scope.dtype) if each.step == "number" else each for each in (a, b))
     if alpha != 1:
         return steps.fma(b, scope.exact(sign * alpha), a)
     return a + b if sign > 0 else a - b
@@ -56,7 +57,7 @@ def divide(scope: Scope, a: Any, b: Any, rounding_mode: str | None = None) -> No
     if rounding_mode is not None:
         raise Unsupported(f"with rounding_mode={rounding_mode!r}")
     if isinstance(a, Tensor) and a.is_cuda and not isinstance(b, Tensor) and b:
-        return scope.promoted(a) * scope.exact(1 / b)  # as torch does there
+        return scope.promoted(a) * scope.exact(1 / b)  # torch multiplies by the reciprocal on a GPU.
     return scope.promoted(a) / factor(scope, b)
 
 
@@ -183,7 +184,7 @@ def instance_norm(
         a.is_cpu and scope.dtype in HALVES and all(each is None or each.dtype == a.dtype for each in (weight, bias))
     )
     n = with_rounded_statistics(u, epsilon, scope.dtype) if rounds else steps.layer(u, epsilon)
-    if rounds and scope.dtype == "bfloat16":  # it stores the sum of squares and the variance so too
+    if rounds and scope.dtype == "bfloat16":  # It stores the sum of squares and the variance so too.
         variance = rounded(rounded(steps.deviations(u), scope.dtype) * steps.per_column(), scope.dtype)
         n = (u - rounded(steps.centre(u), scope.dtype)) * rounded(steps.rsqrt(variance + epsilon), scope.dtype)
     return steps.affine(n, scope.per_channel(weight), scope.per_channel(bias))
@@ -198,7 +199,7 @@ def factor(scope: Scope, value: Any) -> Node:
 class Rule(NamedTuple):
     """How an ATen op becomes steps, and what the compile pass needs to know of it."""
 
-    translate: Callable[..., Node | tuple[Node, ...]]  # takes the Scope, and then the op's arguments
+    translate: Callable[..., Node | tuple[Node, ...]]  # It takes the Scope, and then the op's arguments.
     reduces: bool = False
     is_root: bool = False  # It takes a square root, which every norm has one of.
     in_groups: bool = False

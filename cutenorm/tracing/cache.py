@@ -40,7 +40,8 @@ class Scenario:
         self.guard, self.key, self.suits_dynamo = writer.compile(), writer.key, writer.suits_dynamo
         self.outcomes: dict[Hashable, Program | Refusal] = {}
         self.by_shape: Memo[tuple[Callable[..., bool], Program | Refusal]] = Memo()  # It spares describing tensors.
-        self.container: str | None = None  # of its plain programs' results, once it has one
+        # Its plain programs return their results in this, once it has such a program.
+        self.container: str | None = None
 
     def add(self, metas: Sequence[TensorMeta], dynamic: DynamicAxes, outcome: Program | Refusal) -> None:
         if len(self.outcomes) >= MOST_TRACES:
@@ -62,7 +63,7 @@ class Scenario:
         return None
 
 
-scenarios: Memo[Scenario] = Memo()  # by the kind of call
+scenarios: Memo[Scenario] = Memo()  # The key is the kind of call.
 
 
 def kind_of(function: Any, arguments: Sequence[Any]) -> Hashable:

@@ -1,7 +1,7 @@
 """Why a function cannot run as one kernel, and the limits on one that can."""
 
 MOST_OPS, MOST_NORMS, MOST_REDUCTIONS, MOST_OPERANDS, MOST_OUTPUTS = 64, 2, 4, 8, 4
-MOST_READS = 1024  # from closures, globals and attributes
+MOST_READS = 1024  # This counts reads from closures, globals and attributes.
 
 
 class FusionError(RuntimeError):

@@ -46,7 +46,7 @@ class FusedFunction(StandsIn):
     def __init__(self, function: Callable[..., Any]) -> None:
         update_wrapper(self, function, updated=())
         self.function, self.caller, self.name = function, Caller(no_objection), next(serial_numbers)
-        self.rehearsed: set[str] = set()  # the reasons for which it has run unfused
+        self.rehearsed: set[str] = set()  # It has run unfused for these reasons.
         self.has_warned = False
         fused_by_name[self.name] = self
 

@@ -28,8 +28,8 @@ class GuardWriter:
     """Collects the lines of a guard. A *source* is the name of one of the guard's variables."""
 
     def __init__(self) -> None:
-        self.lines: dict[str, None] = {}  # in order, each once
-        self.tensors: list[str] = []  # their sources
+        self.lines: dict[str, None] = {}  # A dict keeps them in order, each once.
+        self.tensors: list[str] = []  # These are the tensors' sources.
         self.namespace: dict[str, Any] = {"Tensor": Tensor}
         self.constants: dict[int, str] = {}
         self.suits_dynamo = True  # It has only reads that Dynamo can trace.

@@ -24,7 +24,7 @@ NO_ROTATION = "other than to join the pairs of a rotation along the last axis"
 class Piece(NamedTuple):
     row: Node
     columns: range
-    width: int  # of the row
+    width: int  # This is the width of the whole row.
 
 
 def with_signs_outside(roots: Sequence[Node]) -> list[Node]:
@@ -99,7 +99,8 @@ class Joiner:
         """Returns the op's result, or None if it is no part of a rotation."""
         if name in ("cat", "stack"):
             return self.concatenate(op(*args, **kwargs), name == "stack", *args, **kwargs)
-        if name == "empty_like" or (name == "detach" and self.unfilled.get(id(args[0])) == {}):  # torch adds the second
+        # torch adds the second.
+        if name == "empty_like" or (name == "detach" and self.unfilled.get(id(args[0])) == {}):
             self.recogniser.remember(result := op(*args, **kwargs), Intermediate(result))
             self.unfilled[id(result)] = {}
             return result

@@ -42,7 +42,7 @@ from .views import (
     take_views,
 )
 
-LITERALS = (0, 1, -1, 2, 0.5)  # other numbers are passed at launch, so that a new value compiles nothing
+LITERALS = (0, 1, -1, 2, 0.5)  # Other numbers are passed at launch, so that a new value compiles nothing.
 # Views that do the same for any size, and those that take a part of one axis, with the place of their `dim` argument.
 VIEWS = {"alias", "unsqueeze", "squeeze", "t", "mT", "transpose", "permute", "movedim", "flatten", "view", "reshape"}
 VIEWS |= {"view_as_real"}
@@ -77,8 +77,8 @@ class Recogniser(DispatchMode):
         """A GroupNorm of a channels-last input of one of these ranks keeps that layout, which torch's may not."""
         super().__init__()
         self.has_dynamic_axes, self.channels_last_ranks = has_dynamic_axes, channels_last_ranks
-        self.tensors: list[Tensor] = []  # the inputs
-        self.kept: list[Tensor] = []  # every tensor, so that no id is used twice
+        self.tensors: list[Tensor] = []  # These are the inputs.
+        self.kept: list[Tensor] = []  # Every tensor is kept alive, so that no id is used twice.
         self.traced: dict[int, Intermediate] = {}
         self.expanded: set[int] = set()
         self.leaves: dict[Source, Node] = {}
@@ -87,7 +87,7 @@ class Recogniser(DispatchMode):
         self.joiner, self.groups = Joiner(self), 0
         self.axis, self.reduced_sizes = -1, set[int]()
         self.ops, self.dispatched, self.dtype = 0, 0, "float32"
-        self.autocast: torch.dtype | None = None  # as it was where the present op was called
+        self.autocast: torch.dtype | None = None  # This is its state where the present op was called.
         self.depends_on_gaps = False  # The code has treated a tensor with gaps otherwise than a dense one.
         self.transposes_groups = False  # A GroupNorm's result has another layout than its input.
 
@@ -340,7 +340,7 @@ class Recogniser(DispatchMode):
         return results
 
     def over_last_axes(self, op: Any, x: Tensor, shape: Sequence[int], *rest: Any) -> Tensor:
-        op(x, shape, *rest)  # raises what torch does for wrong shapes
+        op(x, shape, *rest)  # This raises what torch does for wrong shapes.
         with self:
             flat = [each.flatten(-len(shape)) if isinstance(each, Tensor) else each for each in (x, *rest)]
             return op(flat[0], flat[0].shape[-1:], *flat[1:]).unflatten(-1, shape)
@@ -395,7 +395,7 @@ class Recogniser(DispatchMode):
         self.dtype = dtype = dtype_name(tensors[0].dtype)
         if dtype not in FLOATS:
             raise Unsupported(f"with a result of {dtype}")
-        if in_place and len(args) > 1 and isinstance(args[1], Tensor):  # it computes in the wider dtype
+        if in_place and len(args) > 1 and isinstance(args[1], Tensor):  # It computes in the wider dtype.
             self.dtype = dtype_name(torch.result_type(*args[:2]))
         given = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Tensor)]
         frame = None if rule.reduces else self.frame_among(given, tensors[0])
@@ -405,7 +405,7 @@ class Recogniser(DispatchMode):
         except TypeError:
             raise Unsupported("with these arguments") from None
         nodes = rule.translate(self, *moved[0], **moved[1])
-        if in_place:  # other views of that memory would now be out of date
+        if in_place:  # Other views of that memory would now be out of date.
             self.traced = {key: each for key, each in self.traced.items() if not shares_memory(each.base, results)}
         for tensor, node in zip(tensors, nodes if isinstance(nodes, tuple) else (nodes,), strict=True):
             traced = Intermediate(tensor, node if dtype == "float64" else rounded(rounded(node, self.dtype), dtype))

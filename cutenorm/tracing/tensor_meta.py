@@ -19,9 +19,9 @@ class TensorMeta(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     shape: tuple[int, ...]
-    order: tuple[int, ...]  # of its axes in memory, outermost first
-    expanded: tuple[int, ...] = ()  # the axes whose stride is 0
-    gapped: tuple[int, ...] = ()  # the axes whose stride is not the span of the axis inside them
+    order: tuple[int, ...]  # These are its axes in memory, outermost first.
+    expanded: tuple[int, ...] = ()  # These axes have a stride of 0.
+    gapped: tuple[int, ...] = ()  # These axes have another stride than the span of the axis inside them.
 
     @staticmethod
     def dense(dtype: torch.dtype, device: torch.device, shape: Sequence[int]) -> "TensorMeta":

@@ -19,7 +19,7 @@ class ViewStep(NamedTuple):
     op: str
     overload: str
     arguments: tuple[Any, ...]
-    part: int | None = None  # where the op gives several views
+    part: int | None = None  # It picks one where the op gives several views.
 
 
 # Marks a vector that lies along the channels, as GroupNorm's weight does. It is dropped before the launch.
@@ -61,7 +61,7 @@ class Stored(NamedTuple):
     """Codes or scales. They take their form only as they are stored, so nothing more can be computed from them."""
 
     output: Output
-    shape: torch.Size  # of the tensor that was quantised
+    shape: torch.Size  # This is the shape of the tensor that was quantised.
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def changes_nothing(base: Tensor, views: Sequence[ViewStep]) -> bool:
 class RowView(NamedTuple):
     """Views that keep the rows apart."""
 
-    order: tuple[int, ...]  # of the leading axes
+    order: tuple[int, ...]  # This is the new order of the leading axes.
     columns: range
 
     @property
@@ -117,7 +117,7 @@ def row_view(shape: Sequence[int], views: Sequence[ViewStep]) -> RowView | None:
     view = whole = torch.empty(math.prod(shape) + 1, device="meta")[1:].view(tuple(shape))
     for step in views:
         view = take_views(view, [step])
-        if not view.storage_offset():  # it was copied
+        if not view.storage_offset():  # It was copied.
             return None
     if view.dim() != whole.dim() or not view.numel() or not view.dim():
         return None

@@ -65,8 +65,8 @@ class StandsIn:
 class Watcher:
     def __init__(self, trace: Trace, describe: Describe, call: tuple[Any, Any, Any]) -> None:
         self.trace, self.describe, self.guard = trace, describe, GuardWriter()
-        self.values: dict[str, Any] = dict(zip(PARAMETERS, call, strict=True))  # by source
-        self.known: dict[str, Any] = {}  # what the code got, by expression
+        self.values: dict[str, Any] = dict(zip(PARAMETERS, call, strict=True))  # The key is a source.
+        self.known: dict[str, Any] = {}  # This is what the code got for each expression.
         self.tensors: list[Tensor] = []
         self.blank_sources: dict[int, str] = {}
         self.stored_attributes: set[str] = set()

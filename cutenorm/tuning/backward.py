@@ -46,7 +46,7 @@ def odd_width_split(spec: NormSpec, target: Target, size: int) -> Tiling | None:
     A warp's edges cost as much as a vector, so three vectors win a tie.
     """
     if is_heavy(spec) and not is_crowded(spec) and 3 * WARP * size < spec.width <= 4 * WARP * size:
-        return row_split(spec.width, size, 4)  # one warp needs no barrier: LayerNorm at width 1001, 1.33 -> 1.21
+        return row_split(spec.width, size, 4)  # One warp needs no barrier: LayerNorm at width 1001, 1.33 -> 1.21.
     fewest = cluster_split(spec.width, size, target, [(most_threads(spec, 3), 3)])
     if fewest.column_tiles > 1:
         return None
@@ -63,7 +63,7 @@ def backward_split(spec: NormSpec, target: Target) -> Tiling:
         return rotated_split(spec) or best_split(spec, range(1, 4), idle_cost=1.0)
     if width % size and width > 64 * size and (odd := odd_width_split(spec, target, size)):
         return odd
-    if is_crowded(spec):  # it spills with four vectors
+    if is_crowded(spec):  # It spills with four vectors.
         wide = cluster_split(width, size, target, wide_shapes(spec, target))
         if not target.is_tuned:
             return wide if width > 512 * size else best_split(spec, range(1, 4), idle_cost=1.0)
@@ -82,7 +82,7 @@ def backward_split(spec: NormSpec, target: Target) -> Tiling:
 
 def backward_tilings(spec: NormSpec, target: Target, short_segments: bool) -> Iterator[Tiling]:
     tiling = backward_split(spec, target)
-    if short_segments:  # a block ends before a ring would fill, so many small ones hide each other's waits
+    if short_segments:  # A block ends before a ring would fill, so many small ones hide each other's waits.
         yield replace(tiling, block_rows=whole_warps(tiling, 1))
     if spec.table_run > 1 and tiling.vectors == 1:
         # Rows that share their tables are one step's work. Q and K took 1.15 so, and up to 1.67 a row at a time.

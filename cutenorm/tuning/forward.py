@@ -11,13 +11,13 @@ from ..specs.tiling import Tiling, vector_size_of
 from .counts import is_packed, row_bytes, streams, takes_moments, updates_a_stream, writes_bytes
 from .row_split import best_split, cluster_split, rotated_split, row_split, whole_warps
 
-FEW_ELEMENTS = 2**19  # up to here a launch is one wave of blocks, and only its latency counts
+FEW_ELEMENTS = 2**19  # Up to here a launch is one wave of blocks, and only its latency counts.
 # Asking for rows this far ahead keeps DRAM's reads in order: 1.03 -> 1.00 with an add at width 4096. On an H100, lines
 # that are asked for further ahead are evicted before their use: 4 MiB took 1.02, and 8 MiB 1.15.
 LOOKAHEAD_BYTES = 5 * 2**19
 # While the previous kernel runs. At 1024 x 4096, 4 MiB took 0.84 and 6 MiB 0.86; with an add on an H100, 0.92 and 0.90.
 PREFETCHED_BYTES, PREFETCHED_BYTES_WITH_ADD = 4 * 2**20, 6 * 2**20
-REGISTERS = 2**16  # of an SM
+REGISTERS = 2**16  # An SM has this many.
 
 
 def takes_long_runs(spec: NormSpec, target: Target) -> bool:
@@ -36,17 +36,18 @@ def forward_split(spec: NormSpec, target: Target) -> Tiling:
     width, size = spec.width, vector_size_of(spec.row_dtype)
     if pairings(spec.formula) and (rotated := rotated_split(spec)):
         return rotated
-    if width % size and 256 * size < width <= 2048 * size:  # a warp's edges cost more than its vectors
+    if width % size and 256 * size < width <= 2048 * size:  # A warp's edges cost more than its vectors.
         return best_split(spec, range(3, 7), idle_cost=1.0)
     if takes_long_runs(spec, target):
         return best_split(spec, range(7, 9), idle_cost=1.0)
     if (is_packed(spec) or 1 < widest_block(spec.formula) < QUANT_BLOCK) and 128 * size <= width <= 2048 * size:
-        return best_split(spec, range(3, 5), idle_cost=1.0)  # MXFP8 at width 7168: two vectors took 1.13, and four 0.97
-    if width <= 1024 * size:  # two vectors a thread took 0.99 at width 4096, and four 1.00; with an add, 1.01 and 1.02
+        # MXFP8 at width 7168: two vectors took 1.13, and four 0.97.
+        return best_split(spec, range(3, 5), idle_cost=1.0)
+    if width <= 1024 * size:  # Two vectors a thread took 0.99 at width 4096, and four 1.00; with an add, 1.01 and 1.02.
         return best_split(spec, range(1, 5), idle_cost=1.0 if takes_moments(spec) else 0.3)
     # Width 32768 took 0.99 as four blocks of 256 threads, and 1.03 as one of 1024.
     wide = cluster_split(width, size, target, [(256, 4), (512, 8)] if target.clusters else [(1024, 4)])
-    tighter = row_split(width, size, 3, wide.cluster)  # LayerNorm at width 18432: 1.21 with idle lanes, 1.05 without
+    tighter = row_split(width, size, 3, wide.cluster)  # LayerNorm at width 18432: 1.21 with idle lanes, 1.05 without.
     better = wide.column_tiles == 1 and tighter.threads_per_row <= 352 and tighter.tile_columns < wide.tile_columns
     return tighter if better else wide
 
@@ -98,21 +99,21 @@ def for_many_rows(spec: NormSpec, target: Target, tiling: Tiling) -> Tiling:
         return replace(tiling, blocks_per_sm=max(1, (1152 if tiling.vectors < 4 else 768) // tiling.threads))
     if takes_long_runs(spec, target):
         return replace(tiling, block_rows=whole_warps(tiling, 1), stages=1, early_parameters=early)
-    if tiling.vectors > 6:  # staging frees the registers for a second block on each SM: 1.39 -> 1.06 at width 262144
+    if tiling.vectors > 6:  # Staging frees the registers for a second block on each SM: 1.39 -> 1.06 at width 262144.
         return replace(tiling, stages=1, early_parameters=early, blocks_per_sm=2)
     if target.throttled and updates_a_stream(spec) and not writes_bytes(spec):  # noqa: SIM102
         if few := with_few_blocks(spec, tiling):
             return few
-    if not takes_moments(spec):  # from registers, the weight is loaded late: 1.09 at 512 x 4096, against 0.82 staged
+    if not takes_moments(spec):  # From registers, the weight is loaded late: 1.09 at 512 x 4096, against 0.82 staged.
         return replace(tiling, stages=int(not spec.costly_steps), early_parameters=early)
     if tiling.vectors == 1 or streams(spec) > 1 or spec.costly_steps or writes_bytes(spec):
         return tiling
     # Two rows share each load of the weight and bias: 1.04 -> 1.00 at 16384 x 4096, and 1.24 -> 1.01 at 1024 rows.
     exact = tiling.tile_columns == spec.width
     if (early and exact) or tiling.cluster > 1:
-        staged = tiling.cluster > 1 or spec.row_dtype != "float32"  # fp32 took 1.00 staged, and 0.99 from registers
+        staged = tiling.cluster > 1 or spec.row_dtype != "float32"  # fp32 took 1.00 staged, and 0.99 from registers.
         return replace(tiling, rows_per_thread=2, stages=int(staged), early_parameters=early)
-    if tiling.vectors < 4:  # at 4096 x 768, 1.28 with late parameters and 1.03 with early ones
+    if tiling.vectors < 4:  # At 4096 x 768, 1.28 with late parameters and 1.03 with early ones.
         return replace(tiling, rows_per_thread=2, early_parameters=exact and tiling.threads <= 256)
     return tiling
 

@@ -13,12 +13,14 @@ from .row_split import LARGEST_CLUSTER
 
 KIB, MIB = 2**10, 2**20
 MOST_THREADS, SMS = 512, 132
-MOST_BLOCKS, LEAST_BLOCK_BYTES = 8 * SMS, 60 * KIB  # of a spread sample. The first bounds the workspace.
-MOST_STATES = 4608  # that a block merges by itself
-SMALL_SAMPLE = 24 * MIB  # it stays in the L2 cache between the passes, and each block's start and end count
-MOST_PREFETCHED = 48 * MIB  # of a whole call. Past that, blocks come in waves, and prefetching only adds instructions.
-STEPS_WITH_SILU = 20  # of a backward. A longer one spills with the 96 registers that 640 threads leave.
-SHORTEST_RUN = 64  # bytes of a pixel that a channels-last slab holds
+# These limit a sample that is spread over several launches. The first bounds the workspace.
+MOST_BLOCKS, LEAST_BLOCK_BYTES = 8 * SMS, 60 * KIB
+MOST_STATES = 4608  # A block merges no more states than this by itself.
+SMALL_SAMPLE = 24 * MIB  # It stays in the L2 cache between the passes, and each block's start and end count.
+# Past this size of a whole call, blocks come in waves, and prefetching only adds instructions.
+MOST_PREFETCHED = 48 * MIB
+STEPS_WITH_SILU = 20  # A backward with more steps spills with the 96 registers that 640 threads leave.
+SHORTEST_RUN = 64  # A channels-last slab holds at least this many bytes of a pixel.
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,13 @@ class Sample:
     pixels: int
     dtype: str
     channels_last: bool
-    element_bytes: int  # that a pass reads
+    element_bytes: int  # A pass reads this many bytes for each element.
     streams: int
-    parameters: int  # along the channels
+    parameters: int  # This many parameters lie along the channels.
     is_gradient: bool
-    rounds: bool  # between its steps, which keeps their factors from being merged
-    steps: int  # for each element
-    most_threads: int = MOST_THREADS  # in a block. Fewer make narrower slabs, which need less shared memory.
+    rounds: bool  # It rounds between its steps, which keeps their factors from being merged.
+    steps: int  # Each element takes this many.
+    most_threads: int = MOST_THREADS  # Fewer threads in a block make narrower slabs, which need less shared memory.
 
     @property
     def group_size(self) -> int:

@@ -3,7 +3,7 @@
 from ..specs.target import Target
 from ..specs.tiling import Tiling, ceil_div
 
-RESERVED_BYTES, GRANULE_BYTES = 1024, 128  # of shared memory, for each block
+RESERVED_BYTES, GRANULE_BYTES = 1024, 128  # Each block's shared memory has this overhead and this granularity.
 
 
 def block_limit(tiling: Tiling, blocks: int, fitting: int, multiprocessors: int) -> int:
@@ -16,7 +16,7 @@ def block_limit(tiling: Tiling, blocks: int, fitting: int, multiprocessors: int)
     if 2 * even_share <= fitting:
         return fitting
     limit = min(fitting, tiling.blocks_per_sm) if tiling.few_blocks else fitting
-    return min(limit, even_share) if tiling.cluster <= 2 else limit  # larger clusters leave some SMs idle
+    return min(limit, even_share) if tiling.cluster <= 2 else limit  # Larger clusters leave some SMs idle.
 
 
 def limiting_shared_memory(limit: int, target: Target) -> int:

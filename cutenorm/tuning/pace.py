@@ -15,7 +15,7 @@ SHARE_WITH_MANY_STREAMS = 0.885
 
 
 class Memory(NamedTuple):
-    peak_bytes_per_nanosecond: float  # 0 where it is unknown
+    peak_bytes_per_nanosecond: float  # It is 0 where it is unknown.
     l2_bytes: int
 
 

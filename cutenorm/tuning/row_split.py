@@ -54,16 +54,16 @@ def best_split(spec: NormSpec, vector_counts: range, idle_cost: float) -> Tiling
 
     def cost(tiling: Tiling) -> float:
         short_runs = 0 if tiling.lanes == WARP else 0.03 if tiling.lanes >= 8 else 0.12
-        registers = 0.05 if tiling.vectors == 1 else 0.01 * tiling.vectors  # one vector needs two rows at a time
+        registers = 0.05 if tiling.vectors == 1 else 0.01 * tiling.vectors  # One vector needs two rows at a time.
         return idle_cost * tiling.tile_columns / width + short_runs + registers
 
     def possible(tiling: Tiling) -> bool:
         threads = tiling.threads_per_row * whole_warps(tiling, 1)
         if tiling.vectors == 1 and width > 128:
-            return False  # the reduction outweighs so little work: 1.47 against 1.13 for LayerNorm at width 3200
+            return False  # The reduction outweighs so little work: 1.47 against 1.13 for LayerNorm at width 3200.
         if tiling.lanes * size < widest_block(spec.formula):
             return False
-        if spec.kernel == "backward":  # at width 5120, 320 threads took 1.01 (1.48 at 819 rows), and 224 1.00 (1.27)
+        if spec.kernel == "backward":  # At width 5120, 320 threads took 1.01 (1.48 at 819 rows), and 224 1.00 (1.27).
             return threads <= (512 if tiling.vectors < 3 and is_crowded(spec) else 256)
         # Where blocks of 128 are possible, all formulas leave room for them, and so sum a row in one order.
         return threads <= 512 and (width % QUANT_BLOCK > 0 or tiling.lanes * size >= QUANT_BLOCK)

@@ -9,7 +9,7 @@ from cutlass.memory import SmemAllocator
 from ...specs.tiling import LINE, ceil_div
 from .values import Index, NoLoopState, Predicate, Words, elements, ptx, vector_of
 
-Address: TypeAlias = Int32 | Int64  # of shared and of global memory
+Address: TypeAlias = Int32 | Int64  # Shared memory has 32-bit addresses, and global memory 64-bit ones.
 UNSIGNED = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
 
 
@@ -70,7 +70,7 @@ class SharedMemory(NoLoopState):
         self.buffers: list[tuple[int, cute.Pointer]] = []
 
     def __repr__(self) -> str:
-        return ""  # the DSL puts it in the kernel's symbol
+        return ""  # The DSL puts it in the kernel's symbol.
 
     @property
     def size(self) -> int:

@@ -112,7 +112,7 @@ def evaluate(node: Node, value_of: Callable[[Node], Value]) -> Value:
 def dropout(vector: Vector, first_key: Float32, second_key: Float32, threshold: Float32, column: Index) -> Vector:
     key, values = (first_key.bitcast(Uint32), second_key.bitcast(Uint32)), elements(vector)
     words = philox(Uint32(column) // COLUMNS, key, Uint32, Uint64)
-    if len(values) < COLUMNS:  # a vector of fp32 takes one half of a counter's bits
+    if len(values) < COLUMNS:  # A vector of fp32 takes one half of a counter's bits.
         words = [select((column & len(values)) == 0, words[index], words[index + 2]) for index in range(2)]
     # A word's upper half is compared where it lies, which saves a shift. A threshold of 2^16 keeps nothing.
     least, any_kept = Uint32(threshold) << 16, threshold < LEVELS
@@ -190,6 +190,7 @@ def exact_quotient(a: Value, scale: Value) -> Value:
 
     The nearest reciprocal of a four-bit number is never too small, so a truncated product lands on every tie.
     """
-    estimate = elementwise(cute.arch.rcp_approx)(scale)  # no code for subnormals: that takes a global scale of 2^117
+    # Subnormal scales are not handled, since they would take a global scale of 2^117.
+    estimate = elementwise(cute.arch.rcp_approx)(scale)
     nearest = rounded_fma(rounded_fma(-scale, estimate, 1.0), estimate, estimate)
     return truncated_product(a, unless_zero(scale, nearest))

@@ -56,7 +56,7 @@ def pack(values: Vector, dtype: str, target: Target | None = None) -> list[Int32
     """
     if dtype == "float32":
         return elements(values.bitcast(Int32))
-    if dtype == E8M0:  # only powers of two come here
+    if dtype == E8M0:  # Only powers of two come here.
         return joined([(bits >> 23) & 0xFF for bits in elements(values.bitcast(Int32))], 1)
     if dtype == FP4:
         return [fp4_word([*elements(values), *[Float32(0)] * 4][:8], target)]

@@ -44,10 +44,10 @@ def unravel(index: Index, axes: range, arguments: Arguments) -> list[Index]:
 
 @dataclass(frozen=True, eq=False)
 class Row(NoLoopState):
-    coordinates: list[Index]  # along the leading axes
-    valid: Predicate = True  # False past the last row
-    index: int = 0  # among the rows that this thread holds at once
-    slot: Index = 0  # among the rows of the block's tile
+    coordinates: list[Index]  # There is one for each leading axis.
+    valid: Predicate = True  # It is False past the last row.
+    index: int = 0  # This is its place among the rows that this thread holds at once.
+    slot: Index = 0  # This is its place among the rows of the block's tile.
 
     def address(self, operand: Operand, arguments: Arguments) -> Int64:
         address = arguments[operand.name]
@@ -76,14 +76,14 @@ class ThreadIndex:
 
     def __init__(self, tiling: Tiling, block: Index) -> None:
         self.in_block = cute.arch.thread_idx()[0]
-        self.row: Index = 0  # of those that the block works on side by side
+        self.row: Index = 0  # It counts the rows that the block works on side by side.
         self.in_row = self.in_block
         if tiling.block_rows > 1:
             self.row, self.in_row = split_index(self.in_block, tiling.threads_per_row)
         warp, self.lane = split_index(self.in_row, tiling.lanes)
         self.cluster, rank = split_index(block, tiling.cluster)
-        self.rank: Index = 0 if tiling.cluster == 1 else rank  # of the block in its cluster
-        self.warp = (0 if tiling.warps == 1 else warp) + self.rank * tiling.warps  # counted along the row
+        self.rank: Index = 0 if tiling.cluster == 1 else rank  # This is the block's place in its cluster.
+        self.warp = (0 if tiling.warps == 1 else warp) + self.rank * tiling.warps  # Warps are counted along the row.
         self.leads = (self.in_row == 0) & (rank == 0)
 
 
@@ -104,13 +104,13 @@ class Columns(NoLoopState):
     def __init__(self, width: int, tiling: Tiling, thread: ThreadIndex, column_tile: Index = 0) -> None:
         self.width, self.tiling, self.thread, self.lane = width, tiling, thread, thread.lane
         self.per_warp = tiling.lanes * tiling.vectors * tiling.vector_size
-        self.first = Int32(thread.warp * self.per_warp)  # of this warp
-        self.block = thread.rank  # which block-sized part of the row this is
-        if tiling.column_tiles > 1:  # the padded width may pass 2^31
+        self.first = Int32(thread.warp * self.per_warp)  # This is the warp's first column.
+        self.block = thread.rank  # The block holds this block-sized part of the row.
+        if tiling.column_tiles > 1:  # The padded width may pass 2^31.
             self.first = Int64(self.first) + Int64(column_tile) * tiling.tile_columns
             self.block = Int64(column_tile) * tiling.cluster + Int64(thread.rank)
         self.last_first = tiling.tile_columns * tiling.column_tiles - self.per_warp
-        self.tail = width % tiling.vector_size  # elements after the last whole vector
+        self.tail = width % tiling.vector_size  # This many elements follow the last whole vector.
 
     def partition(self, atom: cute.CopyAtom, tile: cute.Tensor, values: int) -> list[cute.Tensor]:
         """Returns this thread's vectors of a block's part of a row, through a thread-value tiled copy."""

@@ -29,9 +29,10 @@ def merge_moments(first: State, second: State) -> State:
     """Merges two (count, mean, M2) states by Chan's formula. It is exact on a constant row."""
     (count_a, mean_a, m2_a), (count_b, mean_b, m2_b) = first, second
     count, delta = count_a + count_b, mean_b - mean_a
-    if isinstance(count, float) and count_a == count_b:  # symmetric, so both lanes of a shuffle get the same bits
+    # This form is symmetric, so both lanes of a shuffle get the same bits.
+    if isinstance(count, float) and count_a == count_b:
         spread = cute.math.fma(delta * delta, Float32(count_a / 2), m2_a + m2_b)
-        return [count, cute.math.fma(mean_a, Float32(0.5), mean_b * 0.5), spread]  # their sum could overflow
+        return [count, cute.math.fma(mean_a, Float32(0.5), mean_b * 0.5), spread]  # Their sum could overflow.
     if isinstance(count, float):
         share = Float32(count_b / count)
     else:
@@ -54,7 +55,7 @@ def butterfly(state: State, merge: Merge, lanes: int) -> State:
         partner = each_varying(state, lambda value: cute.arch.shuffle_sync_bfly(value, 1 << step))  # noqa: B023
         state = merge(state, partner)
     if merge is merge_moments and not isinstance(state[0], float) and lanes > 1:
-        leader = cute.arch.lane_idx() & -lanes  # unequal counts merge differently on the two sides
+        leader = cute.arch.lane_idx() & -lanes  # Unequal counts merge differently on the two sides.
         state = each_varying(state, lambda value: cute.arch.shuffle_sync(value, leader))
     return state
 
@@ -62,7 +63,7 @@ def butterfly(state: State, merge: Merge, lanes: int) -> State:
 class RowReducer(NoLoopState):
     def __init__(self, context: Context) -> None:
         self.tiling, self.thread = context.tiling, context.thread
-        self.warps = self.tiling.warps * self.tiling.cluster  # that share a row
+        self.warps = self.tiling.warps * self.tiling.cluster  # This many warps share a row.
         if self.warps == 1:
             return
         # (warp, value, row, buffer). Two buffers take turns, so one barrier for each exchange is enough.

@@ -17,7 +17,7 @@ from .coordinates import Arguments, Columns, Row, ThreadIndex
 from .low_level import when
 from .values import Index, NoLoopState, Words, both, elements, registers
 
-Pending = Callable[[], Words]  # gives a vector's words, and so waits for them
+Pending = Callable[[], Words]  # Calling one gives a vector's words, and so waits for them.
 
 
 @dataclass(frozen=True)

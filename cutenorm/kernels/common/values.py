@@ -9,8 +9,8 @@ from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 Index: TypeAlias = Int32 | Int64 | int
 Predicate: TypeAlias = Boolean | bool
 Scalar: TypeAlias = Float32 | float
-Vector: TypeAlias = cute.TensorSSA  # the fp32 values of 16 bytes of the normalised row
-Words = Sequence[Int32]  # the same in their own dtype, as they are loaded and stored
+Vector: TypeAlias = cute.TensorSSA  # A vector holds 16 bytes of the normalised row, as fp32 values.
+Words = Sequence[Int32]  # Words hold a vector in its own dtype, as it is loaded and stored.
 Item = TypeVar("Item")
 
 ptx = cute.arch.inline_ptx

@@ -15,7 +15,7 @@ from ..common.reduce import Merge, State, add, butterfly, merge_moments
 from ..common.values import Index, NoLoopState, elements, pairwise, registers, select, vector_of
 from .place import Place
 
-IN_FLIGHT = 4  # entries of a list that a thread reads at once
+IN_FLIGHT = 4  # A thread reads this many entries of a list at once.
 
 
 def merge_any_moments(first: State, second: State) -> State:
@@ -38,7 +38,7 @@ class GroupMerger(NoLoopState):
                 for index in range(len(shapes)):
                     cute.arch.mbarrier_init(self.barriers + index, 1)
             cute.arch.mbarrier_init_fence()
-            cute.arch.cluster_arrive_relaxed()  # the wait for the others comes after the first pass
+            cute.arch.cluster_arrive_relaxed()  # The wait for the others comes after the first pass.
 
     def merge_of(self, number: int) -> Merge:
         return merge_any_moments if STEPS[self.spec.exchanges[number][0].step].merge == "moments" else add
@@ -85,8 +85,8 @@ class GroupMerger(NoLoopState):
         table = cute.make_tensor(
             self.table, cute.make_layout((columns, lanes, size), stride=(*strides, columns * lanes))
         )
-        width = tiling.channels_per_thread // len(states)  # the channels of a column
-        cute.arch.barrier()  # the last table has been read
+        width = tiling.channels_per_thread // len(states)  # A column has this many channels.
+        cute.arch.barrier()  # The last table has been read.
         with when(place.works):
             for index, state in enumerate(states):
                 for part, value in enumerate(state):
@@ -186,6 +186,6 @@ class GroupMerger(NoLoopState):
                 cell = place.arguments[name] + (row + widened(place.first_channel + channel)) * 4
                 with when(isinstance(place.channels, int) or channel < place.channels):
                     memory(cell, Float32).fill(value)
-                    for padding in range(1, pitch - channels + 1):  # which that kernel reads too
+                    for padding in range(1, pitch - channels + 1):  # The finishing kernel reads the padding too.
                         with when(place.first_channel + channel == channels - 1):
                             memory(cell + 4 * padding, Float32).fill(0.0)

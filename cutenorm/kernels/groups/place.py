@@ -17,7 +17,8 @@ class Place(NoLoopState):
         self.sample, slab = split_index(
             cute.arch.grid_dim()[0] - 1 - cluster if self.goes_back else cluster, spec.slabs
         )
-        self.split, self.turns = self.rank, Int32(arguments["turns"])  # which of the blocks that share the slab
+        # `split` is the block's place among those that share the slab.
+        self.split, self.turns = self.rank, Int32(arguments["turns"])
         if not spec.is_on_chip:
             both_of, splits = Uint32(self.sample), Uint32(arguments["splits"])
             self.sample, self.split = Int32(both_of // splits), Int32(both_of % splits)
@@ -25,7 +26,7 @@ class Place(NoLoopState):
         first, self.part = split_index(slab, spec.parts)
         self.first_group = first * spec.slab_groups
         self.first_channel = self.first_group * spec.group_size + self.part * tiling.channels
-        self.channels: Index = tiling.channels  # of this slab
+        self.channels: Index = tiling.channels  # This slab has that many.
         if spec.group_size % tiling.channels and spec.parts > 1:
             self.channels = cute.math.min(Int32(tiling.channels), spec.group_size - self.part * tiling.channels)
 

@@ -69,7 +69,7 @@ class Sweep(NoLoopState):
         self.count, self.mean, self.m2 = registers(1), registers(self.size), registers(self.size)
         roots = [*self.stored.values(), *self.totals, *filter(None, [self.row])]
         for node in (each for each in ancestors(roots, constants.values) if not varies(each)):
-            constants.value(node)  # here, and not first inside the loop
+            constants.value(node)  # It is computed here, so that its first use is not inside the loop.
 
     def take(self, turn: Index, step: int) -> None:
         values = dict(self.constants.values)

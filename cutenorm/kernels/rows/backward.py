@@ -34,7 +34,7 @@ def loop_over_tiles(block: ThreadBlock) -> None:
     tiling, exchanges, outputs = block.tiling, block.spec.exchanges, block.spec.formula.outputs
     split, splits = block.index_type(block.index.y), block.index_type(block.index.height)
     tiles = (block.row_count + (tiling.tile_rows - 1)) // tiling.tile_rows
-    ahead = tiling.stages - 1  # how many tiles are in flight while one is worked on
+    ahead = tiling.stages - 1  # This many tiles are in flight while one is worked on.
 
     if const_expr(tiling.prefetched_tiles > 0):
         block.prefetch_rows(split)
@@ -54,7 +54,7 @@ def loop_over_tiles(block: ThreadBlock) -> None:
 
     stage = Int32(0)
     first, end, step = split, tiles, splits
-    if const_expr(block.spec.long_indices):  # the DSL takes a run-time step only in 32 bits
+    if const_expr(block.spec.long_indices):  # The DSL takes a run-time step only in 32 bits.
         first, end, step = 0, Int32((tiles - split + splits - 1) // splits), 1
     for turn in cutlass.range(first, end, step, unroll=1):
         tile = split + Int64(turn) * splits if const_expr(block.spec.long_indices) else turn
@@ -65,7 +65,8 @@ def loop_over_tiles(block: ThreadBlock) -> None:
             Fragments(block, block.rows(later)).prefetch_tables()
             block.wait_for_copies(ahead)
         block.begin_tile(tile)
-        for pass_index in cutlass.range(tiling.passes, unroll=1):  # one pass, unless an operand is column-major
+        # There is one pass, unless an operand is column-major.
+        for pass_index in cutlass.range(tiling.passes, unroll=1):
             block.begin_pass()
             fragments = Fragments(block, block.rows(tile, pass_index), stage, parameters)
             if const_expr(tiling.column_tiles == 1):

@@ -38,7 +38,8 @@ class ScaleCopy(StridedCopy):
     def __init__(self, operand: Operand, context: Context, block: int) -> None:
         super().__init__(operand, context)
         self.block = block
-        self.spacing = self.tiling.lanes * self.tiling.vector_size // block  # in blocks, of a thread's vectors
+        # A thread's vectors are this many blocks apart.
+        self.spacing = self.tiling.lanes * self.tiling.vector_size // block
 
     def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
         address = self.address(row, Uint32(columns.start(0)) // self.block) + k * self.spacing * self.step
@@ -56,7 +57,7 @@ class SwizzledCopy(ScaleCopy):
     def __init__(self, operand: Operand, context: Context, block: int) -> None:
         super().__init__(operand, context, block)
         self.start, self.blocks = context.arguments[operand.name], context.spec.width // block
-        self.tiles = ceil_div(self.blocks, TILE_BLOCKS)  # side by side
+        self.tiles = ceil_div(self.blocks, TILE_BLOCKS)  # This many tiles lie side by side.
 
     def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
         number = row.address(self.operand, self.context.arguments) - self.start
@@ -68,7 +69,8 @@ class SwizzledCopy(ScaleCopy):
         with when(both(row.valid, columns.holds(k))):
             store_element(address, 1, words[0])
         if k == self.tiling.vectors - 1:
-            with when(both(row.valid, columns.block == self.context.thread.rank)):  # in the first column tile
+            # Only the first column tile does this.
+            with when(both(row.valid, columns.block == self.context.thread.rank)):
                 self.clear_last_blocks(own)
                 self.clear_last_rows(first_tile, band, within)
 

@@ -28,15 +28,16 @@ from ..common.strided import Context, Pending, StridedCopy
 from ..common.values import Index, Predicate, Words, both, elements, registers, select, vector_of
 from .copies import ScalarCopy
 
-Lines = list[list[Index]]  # the words of each
+Lines = list[list[Index]]  # Each line is a list of words.
 RowAt = Callable[[Index], Row]
 
 
 class Patch(NamedTuple):
     exists: Predicate
-    columns: list[tuple[Predicate, Int64]]  # whether each is inside the row, and its global address
-    rows: list[Index]  # addresses in the tile
-    staged: list[Index]  # and of its columns, while they wait for their turn
+    # Each says whether a column is inside the row, and gives its global address.
+    columns: list[tuple[Predicate, Int64]]
+    rows: list[Index]  # These are addresses in the tile.
+    staged: list[Index]  # These are the addresses at which the columns wait for their turn.
 
 
 def transposed(lines: Lines, itemsize: int) -> Lines:

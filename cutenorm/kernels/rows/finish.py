@@ -13,10 +13,10 @@ from ..common.coordinates import split_index
 from ..common.entry import follow_previous_kernel, named_arguments
 from ..common.values import elements, pairwise, registers, vector_of
 
-LANES = FINISH_COLUMNS // 4  # each reads four columns
-SLICES = FINISH_THREADS // LANES  # threads that share a column
+LANES = FINISH_COLUMNS // 4  # Each lane reads four columns.
+SLICES = FINISH_THREADS // LANES  # This many threads share a column.
 WARPS = FINISH_THREADS // WARP
-IN_FLIGHT = 9  # loads a thread issues together: one round trip covers two partial rows for each of 144 SMs
+IN_FLIGHT = 9  # With this many loads in a thread, one round trip covers two partial rows for each of 144 SMs.
 
 
 @cute.kernel

@@ -33,7 +33,7 @@ def evaluate_tile(block: ThreadBlock) -> None:
     follow_previous_kernel(block.target, block.arguments["signals_early"] != 0)
 
     block.begin_tile(tile)
-    for pass_index in cutlass.range(tiling.passes, unroll=1):  # one pass, unless an operand is column-major
+    for pass_index in cutlass.range(tiling.passes, unroll=1):  # There is one pass, unless an operand is column-major.
         block.begin_pass()
 
         # Copy: every load of the rows is in flight before the first is used.

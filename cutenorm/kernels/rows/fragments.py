@@ -29,7 +29,7 @@ from .copies import StagedCopy
 from .rotation import if_rotated
 from .thread_block import ThreadBlock, prefetch_each
 
-Key = tuple[Node, int, int]  # a node, which of the thread's rows, and which vector
+Key = tuple[Node, int, int]  # A key is a node, one of the thread's rows, and one of its vectors.
 
 
 class Fragments(NoLoopState):
@@ -39,7 +39,7 @@ class Fragments(NoLoopState):
         """The new fragments take over the loads that `kept` has started."""
         self.block, self.rows, self.stage, self.columns = block, rows, stage, block.columns()
         self.vectors = range(block.tiling.vectors)
-        self.scalars: dict[tuple[Node, int], Scalar] = {}  # the values that hold for a whole row
+        self.scalars: dict[tuple[Node, int], Scalar] = {}  # These values hold for a whole row.
         self.pending: dict[tuple[str | Node, int, int], Pending] = dict(kept.pending) if kept else {}
         self.values: dict[Key, Value] = {}
         self.packed: dict[Key, Words] = {}

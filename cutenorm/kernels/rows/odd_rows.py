@@ -86,7 +86,7 @@ class ShiftedCopy(StagedCopy):
                 lowest + self.context.arguments[f"{self.operand.name}_span"],
             )
             in_tensor = (source >= lowest) & (source <= highest - covered)
-            with when(in_tensor):  # every row's last warp comes here, and the others wait for it
+            with when(in_tensor):  # Every row's last warp comes here, and the others wait for it.
                 for _, offset in self.vector_offsets(columns, covered):
                     size = cute.math.max(cute.math.min(end - offset, Int32(VECTOR_BYTES)), Int32(0))
                     copy_and_fill(slot + offset, source + Int64(offset), size)

@@ -84,7 +84,7 @@ class Rotator(NoLoopState):
         self, pairing: Pairing, columns: Columns, dtype: str, vectors: list[Words]
     ) -> dict[int, Words]:
         wait, itemsize = cute.arch.barrier if self.tiling.warps > 1 else cute.arch.sync_warp, ITEMSIZE[dtype]
-        wait()  # the last row has been read
+        wait()  # The last row has been read.
         for k, words in enumerate(vectors):
             store_words(self.row + columns.start(k) * itemsize, words)
         wait()
@@ -110,6 +110,6 @@ class Rotator(NoLoopState):
 
 
 def negated(word: Int32, dtype: str, where: Predicate) -> Int32:
-    if where is True and dtype == "float32":  # the instruction that uses it takes the sign for nothing
+    if where is True and dtype == "float32":  # The instruction that uses it takes the sign for nothing.
         return (-Int32(word).bitcast(Float32)).bitcast(Int32)
     return word if where is False else word ^ select(where, Int32(SIGN if dtype == "float32" else BOTH_SIGNS), 0)

@@ -84,7 +84,7 @@ class PartialSums(NoLoopState):
 
     def write_out(self) -> None:
         for name, totals in self.totals.items():
-            if name not in self.block.copies:  # each row of threads leaves its own
+            if name not in self.block.copies:  # Each row of threads leaves its own.
                 start = self.workspace(name, SCALAR_PITCH * self.tiling.block_rows)
                 cell = memory(start + Int64(self.block.thread.row * 4 * SCALAR_PITCH), Float32, SCALAR_PITCH)
                 store_if(self.block.thread.leads, cell, vector_of([totals[0][0]] * SCALAR_PITCH))

@@ -36,7 +36,7 @@ class ThreadBlock(NoLoopState):
         self.angles = [each for each in spec.formula.nodes if each.step == "angles"]
         columns = {each.name for each in spec.formula.operands if each.step == "column"}
         self.column_tables = [each for each in spec.having(Role.TABLE) if each.name in columns]
-        self.copies_ahead = spec.kernel == "backward" and tiling.stages > 0  # its loop keeps the ring filled
+        self.copies_ahead = spec.kernel == "backward" and tiling.stages > 0  # Its loop keeps the ring filled.
         self.tiles: dict[str, Index] = {}
         self.copies: dict[str, StridedCopy] = {}
         self.scalar_copies: dict[str, ScalarCopy] = {}
@@ -85,7 +85,7 @@ class ThreadBlock(NoLoopState):
     def rows(self, tile: Index, pass_index: Index = 0) -> list[Row]:
         """Returns the rows of a tile that this thread holds at once."""
         held, stride = self.tiling.rows_per_thread, self.tiling.block_rows
-        if self.shares_tables:  # neighbours, which differ in their last coordinate alone
+        if self.shares_tables:  # The rows are neighbours, which differ in their last coordinate alone.
             first = self.row(tile, (pass_index * stride + self.thread.row) * held)
             *outer, last = first.coordinates
             return [Row([*outer, last + index], first.valid, index, first.slot + index) for index in range(held)]
@@ -93,7 +93,7 @@ class ThreadBlock(NoLoopState):
 
     def start_copies(self, rows: list[Row], columns: Columns, stage: Index) -> None:
         """Starts the copies of `rows` into a stage of the ring, as one cp.async group."""
-        cute.arch.sync_warp()  # the other lanes have read what was there
+        cute.arch.sync_warp()  # The other lanes have read what was there.
         for row in rows:
             for copy in self.staged.values():
                 copy.start(row, columns, stage)
@@ -127,7 +127,7 @@ class ThreadBlock(NoLoopState):
 
     def begin_pass(self) -> None:
         if self.tiling.passes > 1 and not self.tiling.early_parameters:
-            cute.arch.sync_warp()  # or the compiler keeps the parameters in registers across the passes
+            cute.arch.sync_warp()  # Without this, the compiler keeps the parameters in registers across the passes.
 
     def end_tile(self, tile: Index) -> None:
         """Transposes a tile's column-major outputs out of shared memory, where they have been collected."""

@@ -12,9 +12,9 @@ from ..common.low_level import assembly
 from ..common.values import Index, NoLoopState, registers, select
 from .thread_block import ThreadBlock
 
-HEAD_START_NANOSECONDS = 3000.0  # what the prefetch and the ring hold; half of it took 1.5% longer
-TOGETHER_NANOSECONDS = 8000  # a paced launch takes longer than this, so the starts of the one before it do not count
-LOOKS = 5  # a block may look before the others have written, so it looks at each of its first tiles
+HEAD_START_NANOSECONDS = 3000.0  # The prefetch and the ring hold this much. Half of it took 1.5% longer.
+TOGETHER_NANOSECONDS = 8000  # A paced launch takes longer than this, so the starts of the one before it do not count.
+LOOKS = 5  # A block may look before the others have written, so it looks at each of its first tiles.
 
 # The two starts lie in a variable of the kernel's own. Launches that overlap can spoil them, which costs only the pace.
 # Each look has its own cache line, so that it can go through the L1 cache: all warps asking the L2 cache for one line
@@ -36,7 +36,8 @@ class Timetable(NoLoopState):
             self.tile_nanoseconds, self.index = block.arguments["tile_nanoseconds"], block.index
             self.start = assembly(DECLARE.format(part=self.index.part), "=r", Int32)
             self.starts, self.looks = registers(2, Int32), registers(1, Int32)
-            self.pace = registers(1)  # `tile_nanoseconds`, once the block knows that all started together
+            # It becomes `tile_nanoseconds` once the block knows that all blocks started together.
+            self.pace = registers(1)
             self.starts.fill(self.start + 2**30)
             self.looks[0] = select(self.tile_nanoseconds > 0.0, Int32(0), LOOKS)
             self.record_start(block.thread.in_block == 0)
@@ -79,6 +80,6 @@ class Timetable(NoLoopState):
             if self.looks[0] < LOOKS:
                 self.look()
             deadline = cute.math.fma(Float32(tile), self.pace[0], Float32(-HEAD_START_NANOSECONDS))
-            due = assembly("cvt.rzi.u32.f32 $0, $1;", "=r,f", Uint32, deadline)  # a negative one becomes 0
+            due = assembly("cvt.rzi.u32.f32 $0, $1;", "=r,f", Uint32, deadline)  # A negative one becomes 0.
             while self.elapsed() < due:
                 pass

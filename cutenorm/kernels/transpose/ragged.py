@@ -15,7 +15,7 @@ from ..common.low_level import loop, when
 from ..common.values import Index, elements, registers, select
 from .square import Square
 
-LANES = LINE // VECTOR_BYTES  # that store side by side
+LANES = LINE // VECTOR_BYTES  # This many lanes store side by side.
 ELEMENTS_IN_FLIGHT = 16
 
 
@@ -72,7 +72,7 @@ def fill_by_vectors(buffer: Buffer) -> None:
     own_row, lane = split_index(thread, vectors)
     for first in range(0, buffer.rows, TRANSPOSE_THREADS // vectors):
         start(first + own_row, lane * VECTOR_BYTES)
-    start(thread, Int32(vectors * VECTOR_BYTES))  # a shifted row ends in one more
+    start(thread, Int32(vectors * VECTOR_BYTES))  # A shifted row ends in one more.
     cute.arch.cp_async_commit_group()
     cute.arch.cp_async_wait_group(0)
 
@@ -112,7 +112,7 @@ def drain(buffer: Buffer) -> None:
     vector, byte = split_index(warp * size, 4)
     column = split_index(vector * VECTOR_BYTES + word * 4 + byte, size)[0]
     target = tile.target + Int64(column) * tile.target_stride
-    head = Int32((0 - target) & (tile.lead * size - 1))  # the same for all of a thread's columns
+    head = Int32((0 - target) & (tile.lead * size - 1))  # It is the same for all of a thread's columns.
     own_row = split_index(head, size)[0] + lane * per_vector
     rows = [own_row + ((within - own_row) & (per_vector - 1)) for within in range(per_vector)]
     cells = [buffer.line(row) + buffer.shift(within) + column * size for within, row in enumerate(rows)]
