@@ -78,6 +78,7 @@ def group_schedule(
         is_gradient=formula.is_gradient,
         rounds=any(each.step == "round" and each.is_wide for each in formula.nodes),
         steps=sum(each.is_wide for each in formula.nodes if each.inputs),
+        is_tuned=device.target.is_tuned,
     )
 
     def spec_for(tiling: SlabTiling, passes: Sequence[int]) -> GroupSpec:

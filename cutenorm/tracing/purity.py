@@ -9,8 +9,9 @@ import math
 import operator
 import os
 from collections import OrderedDict, defaultdict
+from importlib.util import find_spec
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -84,11 +85,30 @@ LOOK_UPS: dict[type, tuple[str, ...]] = {
 }
 MODULE_WALKS = ("children", "modules", "parameters", "buffers")
 MODULE_LOOK_UPS = [getattr(nn.Module, prefix + name) for name in MODULE_WALKS for prefix in ("", "named_")]
-STATE_FUNCTIONS = (os.getenv, torch.get_default_dtype, torch.compiler.is_compiling, torch.cuda.is_available)
+STATE_FUNCTIONS = (os.getenv, find_spec, torch.get_default_dtype, torch.compiler.is_compiling, torch.cuda.is_available)
+
+
+def makes_an_activation(value: Any) -> bool:
+    """Tests for a module class whose constructor is torch's own, and only stores its arguments."""
+    if type(value) is not type or not issubclass(value, nn.Module) or issubclass(value, nn.MultiheadAttention):
+        return False
+    kind: Any = value
+    home = getattr(kind.__init__, "__globals__", None)
+    is_torchs = kind.__init__ is nn.Module.__init__ or home is vars(nn.modules.activation)
+    return is_torchs and kind.__new__ is object.__new__ and kind.__setattr__ is nn.Module.__setattr__
+
+
+def is_plain_indexing(value: Any) -> bool:
+    """Tests for dict's own `__getitem__` of a subclass, as `super()` gives it."""
+    owner = getattr(value, "__self__", None)
+    is_builtin = isinstance(value, BuiltinFunctionType | MethodWrapperType) and value.__name__ == "__getitem__"
+    return is_builtin and isinstance(owner, dict) and not hasattr(owner, "__missing__")
 
 
 def is_look_up(value: Any) -> bool:
     if any(value is each for each in STATE_FUNCTIONS) or isinstance(value, type(functools.cache(len))):
+        return True
+    if makes_an_activation(value) or is_plain_indexing(value):
         return True
     owner, function = getattr(value, "__self__", None), getattr(value, "__func__", None)
     is_method = type(owner) in LOOK_UPS and value.__name__ in LOOK_UPS[type(owner)]

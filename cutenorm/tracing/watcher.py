@@ -26,7 +26,7 @@ from .bytecode import check_code, stored_attributes
 from .errors import MOST_READS, Unfollowed
 from .guards import PARAMETERS, GuardWriter
 from .proxies import FrozenList, Proxy, Watched, watched_in
-from .purity import is_constant, is_look_up, is_our_function, is_pure
+from .purity import is_constant, is_look_up, is_our_function, is_pure, makes_an_activation
 from .questions import WatchedSize
 from .tensor_meta import TensorMeta
 from .trace import Trace, autocast_states
@@ -242,6 +242,8 @@ class Watcher:
             self.guard.require(f"{source}.__name__ == {value.__name__!r}")
         else:
             self.guard.require(f"{source} is {constant(value)}")
+        if isinstance(value, type):
+            self.guard.require(f"{constant(makes_an_activation)}({source})")
         self.guard.suits_dynamo &= value is torch.compiler.is_compiling or value is torch.get_default_dtype
         spelt = [*map(self.spelt, arguments), *(f"{name}={self.spelt(each)}" for name, each in keywords.items())]
         expression = f"{source}({', '.join(spelt)})"

@@ -36,6 +36,7 @@ class Sample:
     is_gradient: bool
     rounds: bool  # It rounds between its steps, which keeps their factors from being merged.
     steps: int  # Each element takes this many.
+    is_tuned: bool = True  # On other architectures than the tuned one, tilings leave registers to spare.
     most_threads: int = MOST_THREADS  # Fewer threads in a block make narrower slabs, which need less shared memory.
 
     @property
@@ -89,7 +90,8 @@ def tiling_of(sample: Sample, channels: int, cluster: int, threads: int) -> Slab
     tiling = replace(tiling, pixel_lanes=lanes)
     if sample.streams > 1:
         is_long = sample.parameters > 2 or sample.steps > STEPS_WITH_SILU
-        resident = 512 if is_long and sample.rounds and sample.vectors_along == "channels" else 640
+        needs_registers = (is_long and sample.rounds) or not sample.is_tuned
+        resident = 512 if needs_registers and sample.vectors_along == "channels" else 640
         return replace(tiling, blocks_per_sm=max(1, min(4, resident // tiling.threads)))
     # A vector of channels needs registers for each one's parameters, and spills with the 64 that 1024 threads leave.
     resident = 1024 if sample.vectors_along == "pixels" else 768 if sample.parameters <= 2 else 512

@@ -487,3 +487,28 @@ def test_a_patched_norm_keeps_torchs_warnings_and_refusals(device):
             model[0](torch.randn(2, 4, 1, 1, device=device))
         with pytest.raises(ValueError, match="more than 1 value per channel"):
             model[1](torch.randn(1, 6, 1, 1, device=device))
+
+
+def test_an_activation_that_a_table_makes_at_each_call(device):
+    class Table(dict):
+        def __getitem__(self, key):
+            kind, options = super().__getitem__(key)
+            return kind(**options)
+
+    class Counting(torch.nn.Tanh):
+        def __init__(self):
+            super().__init__()
+            made.append(1)
+
+    def function(x):
+        return table["used"](F.rms_norm(x, (8,)))
+
+    table, made, fused, x = Table(), [], cutenorm.fuse(function), torch.randn(3, 8, device=device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for table["used"] in [(torch.nn.SiLU, {}), *((torch.nn.LeakyReLU, {"negative_slope": n}) for n in (0.1, 0.3))]:
+            torch.testing.assert_close(fused(x), function(x))
+    table["used"] = Counting, {}
+    with pytest.warns(UserWarning, match="unfused"):
+        torch.testing.assert_close(fused(x), F.rms_norm(x, (8,)).tanh())
+    assert made == [1]
