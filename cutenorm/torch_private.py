@@ -41,6 +41,7 @@ empty_strided_cuda = find(
     "torch:_C._dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
+traceable_assert = required("torch:_assert")
 current_device = find("torch:_C._cuda_getDevice", torch.cuda.current_device)
 current_stream = find(
     "torch:_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream

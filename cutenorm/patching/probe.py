@@ -52,6 +52,8 @@ def guesses(module: nn.Module) -> Iterator[Guess]:
         yield Guess((*OTHER_SIZES[:2], *core), parameters)
         yield from (Guess((2, *core, *OTHER_SIZES[1:count]), parameters) for count in (3, 2, 4) if len(core) == 1)
         yield from (Guess((*OTHER_SIZES[:count], *core), parameters) for count in (3, 1))
+    # A parameter may also have one number for each head.
+    yield from (Guess((*OTHER_SIZES[:2], *core, ANY_WIDTH)) for core, _ in pairs if core in own and len(core) == 1)
 
 
 def tensor_counts(forward: Any) -> list[int]:

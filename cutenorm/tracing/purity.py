@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..torch_private import OP_TYPES, TORCH_OP_HOMES
+from ..torch_private import OP_TYPES, TORCH_OP_HOMES, traceable_assert
 
 SINGLETONS = (bool, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
 VALUES = (int, float, complex, str, torch.device)
@@ -52,7 +52,7 @@ HELPERS = {
         *(each for each in vars(builtins).values() if isinstance(each, type) and issubclass(each, BaseException)),
         *functions_in(math),
         *(functools.reduce, functools.partial, itertools.chain, contextlib.nullcontext),
-        *(Tensor, torch.Size, torch.finfo, torch.iinfo, torch.device),
+        *(Tensor, torch.Size, torch.finfo, torch.iinfo, torch.device, traceable_assert),
     )
 }
 

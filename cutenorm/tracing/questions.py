@@ -23,7 +23,7 @@ SETTLED = {
 }
 SETTLED |= {"device", "get_device", "is_cuda", "is_cpu", "is_meta", "layout", "is_sparse", "is_nested", "is_quantized"}
 SETTLED |= {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "is_contiguous"}
-SETTLED |= {"__setitem__", "_set_grad_enabled"}  # These answer nothing, and the recogniser judges what they do.
+SETTLED |= {"__setitem__", "_set_grad_enabled", "_assert"}  # They answer nothing, and the recogniser sees their ops.
 
 PAST_AUTOGRAD = {"data", "register_hook", "retain_grad"}  # These would go wrong on a blank before they could be judged.
 

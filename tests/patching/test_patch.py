@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -314,3 +315,22 @@ def test_keep_16_bit_follows_the_last_call_under_a_wrappers_subclass(device, fir
             cutenorm.patch(ours, keep_16_bit=keep)
             assert ours(x).dtype == compiled(x).dtype == copy.deepcopy(ours)(x).dtype == (BF16 if keep else FP32)
             assert runs_ours(ours(x))
+
+
+def test_a_scale_for_each_head_and_an_assertion(device):
+    class HeadNorms(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.tensor([0.5, 3.0], device=device))
+
+        def forward(self, q, k):
+            torch._assert(q.dim() == k.dim(), "q and k must have one rank")
+            q, k = (each / each.norm(dim=-1, keepdim=True) for each in (q, k))
+            return q, k * self.scale[None, None, :, None]
+
+    model, inputs = torch.nn.Sequential(HeadNorms()), [torch.randn(2, 5, heads, 64, device=device) for heads in (8, 2)]
+    wanted = model[0](*inputs)
+    assert cutenorm.patch(model).replaced
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        torch.testing.assert_close(model[0](*inputs), wanted)
