@@ -81,6 +81,7 @@ def test_a_models_shapes(shape, layout):
 @pytest.mark.parametrize("layout", FORMATS)
 @pytest.mark.parametrize("pixels", [64, 40000], ids=["on the chip", "spread"])
 @pytest.mark.parametrize(("dtype", "other"), list(zip(DTYPES, DTYPES[1:] + DTYPES[:1], strict=True)), ids=str)
+@pytest.mark.long
 def test_mixed_dtypes_and_parameters_for_each_sample(device, dtype, other, pixels, layout):
     tensors = tensors_for((2, 24, pixels), device, layout, dtype)
     tensors |= {name: randn(2, 24, device=device, dtype=other) for name in ("weight", "pre_bias")}

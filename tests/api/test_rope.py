@@ -101,6 +101,7 @@ def test_options_with_one_weight(device, options):
 
 
 @pytest.mark.parametrize(("heads", "interleaved"), [((32, 8), False), ((6, 6), True)])
+@pytest.mark.long
 def test_many_tokens(device, heads, interleaved):
     check(*arguments(device, 128, heads, (3, 1501 if device == "cuda" else 229)), interleaved=interleaved)
 
@@ -200,6 +201,7 @@ def test_bad_arguments_are_named_before_anything_is_written(device, change, name
     assert torch.equal(given["q"], before)
 
 
+@pytest.mark.long
 def test_compile_export_vmap_and_the_ops(device):
     torch.compiler.reset()
     (_, tensors), positions = projection(device), torch.arange(11, device=device)
@@ -228,6 +230,7 @@ def test_compile_export_vmap_and_the_ops(device):
     assert torch.equal(q, wanted[0]) and torch.equal(k, wanted[1])
 
 
+@pytest.mark.long
 def test_in_place_under_compile(device):
     torch.compiler.reset()
     (qkv, (_, _, *rest)), positions = projection(device), torch.arange(11, device=device)

@@ -209,6 +209,7 @@ def test_a_result_that_three_fp32_adapters_read_is_stored_once_for_them(device):
 
 
 @pytest.mark.parametrize("mode", ["autocast", "checkpointing"])
+@pytest.mark.long
 def test_qwen3_keeps_all_its_launches(device, mode):
     config = transformers.Qwen3Config(**SIZES, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
     theirs = transformers.AutoModel.from_config(config).to(device).train()
@@ -226,7 +227,7 @@ def test_qwen3_keeps_all_its_launches(device, mode):
     assert parts == ([2, 1, 1] if mode == "autocast" else [1, 2, 1]) * 2  # A checkpoint's input is stored anyway.
 
 
-@pytest.mark.parametrize("seed", long_except(range(6), range(40)))
+@pytest.mark.parametrize("seed", long_except(range(4), range(40)))
 def test_random_programs_in_all_three_ways(device, seed, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     assert fuzz_programs.check(seed, device, "aot_eager").keys() >= {"patch"}

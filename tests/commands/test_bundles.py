@@ -185,6 +185,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
+@pytest.mark.long
 def test_a_bad_bundle_says_what_to_do(bundle, tmp_path, message):
     with pytest.raises(cutenorm.BundleError, match=f"{message}.*python -m cutenorm compile"):
         opened = Bundle(rewritten(bundle, tmp_path / "bad.zip", DAMAGE[message]))

@@ -46,13 +46,14 @@ def widths_of(variants):
 @pytest.mark.parametrize(
     ("model_type", "widths"),
     [
-        pytest.param("gemma4", {256, 512, 2304}, marks=pytest.mark.long),
-        pytest.param("qwen3_vl", {128, 1152, 4096, 4608}, marks=pytest.mark.long),
-        pytest.param("minimax_m2", {1024, 3072, 6144}, marks=pytest.mark.long),
+        ("gemma4", {256, 512, 2304}),
+        ("qwen3_vl", {128, 1152, 4096, 4608}),
+        ("minimax_m2", {1024, 3072, 6144}),
         ("mamba2", {4096, 8192}),
         ("swin", {96, 192, 384, 768, 1536}),
     ],
 )
+@pytest.mark.long
 def test_every_width_of_a_model_is_found(tmp_path, planned, model_type, widths):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     assert widths <= widths_of(planned())
@@ -74,6 +75,7 @@ def test_a_models_own_formulas_are_held(tmp_path, planned, model_type):
     assert recorder.fastest.keys() <= held
 
 
+@pytest.mark.long
 def test_the_norms_of_a_models_head_are_found(tmp_path, planned):
     config = transformers.AlbertConfig(embedding_size=72, architectures=["AlbertForMaskedLM"])
     config.save_pretrained(tmp_path)

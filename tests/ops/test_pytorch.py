@@ -91,6 +91,7 @@ def outputs_and_gradients(function, tensors):
 
 
 @pytest.mark.parametrize("layout", ["dense", "swapped"])
+@pytest.mark.long
 def test_compile_with_changing_row_counts(device, layout):
     compiled = torch.compile(block, fullgraph=True, dynamic=True)
     for index, rows in enumerate((5, 17, 300)):

@@ -194,6 +194,7 @@ class Plain(nn.Module):
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("way", ["patched", "drop-ins"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.long
 def test_tracers_and_exporters(tracer, way):
     def model_of(library):
         return nn.Sequential(library.LayerNorm(8), Plain(), library.GroupNorm(2, 4), library.RMSNorm(8, 1e-6)).eval()

@@ -74,7 +74,7 @@ def assert_fits_everywhere(function):
                 assert_fits(launch, card.target)
 
 
-@pytest.mark.parametrize("first", long_except(range(0, 100, 25), range(0, 1000, 25)))
+@pytest.mark.parametrize("first", long_except(range(0, 50, 25), range(0, 1000, 25)))
 def test_random_calls_fit_every_card(first):
     for seed in range(first, first + 25):
         assert_fits_everywhere(RandomCall(seed).run)

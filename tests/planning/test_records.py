@@ -81,6 +81,7 @@ RUNS = {
 
 @pytest.mark.parametrize("sizes", long_except([(2, 32)], [(1, 5), (2, 32)]), ids=str)
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.long
 def test_a_record_gives_the_fastest_kernels_for_every_row_count_and_architecture(record, device, name, sizes):
     RUNS[name](device, *sizes)
     for target in (HOPPER, Target.named("sm_80")):

@@ -125,6 +125,7 @@ def test_a_change_is_followed(device, way, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FOLLOWED)
+@pytest.mark.long
 def test_a_change_is_followed_under_compile(name, monkeypatch):
     """Where Dynamo itself misses a change in the plain function, so may we."""
     torch.compiler.reset()
