@@ -48,7 +48,7 @@ def planned_nanoseconds(x, dy, weight):
 def slow_down_the_timetable(monkeypatch):
     """To 100 bytes a nanosecond, in this thread."""
     monkeypatch.setattr(device.card(torch.cuda.current_device()), "memory", Memory(100.0, 0))
-    for name in ("plans", "shortcuts", "routes"):
+    for name in ("plans", "shortcuts", "call_plans"):
         monkeypatch.setattr(execution.state, name, execution.Memo())
 
 
