@@ -21,7 +21,7 @@ from cutenorm.cubins.resources import registers_and_spills
 from cutenorm.planning import execution
 from cutenorm.specs.rows import NormSpec
 from cutenorm.specs.target import Target
-from cutenorm.specs.tiling import WARP, Tiling, Variant, shared_memory_bound
+from cutenorm.specs.tiling import WARP, ForwardTiling, Tiling, Variant, shared_memory_bound
 from cutenorm.tables import table
 from cutenorm.tuning import pace
 from cutenorm.tuning.row_split import row_split, whole_warps
@@ -97,13 +97,12 @@ def neighbours(case: Case, usual: Variant) -> Iterator[Tiling]:
     tiling = usual.tiling
     assert tiling is not None
     for vectors in (1, 2, 3, 4):
-        other = row_split(case.width, tiling.vector_size, vectors, tiling.cluster)
-        other = replace(tiling, threads_per_row=other.threads_per_row, vectors=other.vectors)
+        other = replace(tiling, **vars(row_split(case.width, tiling.vector_size, vectors, tiling.cluster)))
         groups = tiling.block_rows if case.backward else tiling.threads // other.threads_per_row
         yield replace(other, block_rows=whole_warps(other, groups))
     yield replace(tiling, early_parameters=not tiling.early_parameters)
     yield replace(tiling, rows_per_thread=3 - min(2, tiling.rows_per_thread))
-    if case.backward:
+    if not isinstance(tiling, ForwardTiling):
         yield from (replace(tiling, stages=tiling.stages + more) for more in (-1, 1) if tiling.stages > 2)
         step = WARP // tiling.lanes
         yield from (
@@ -122,7 +121,7 @@ def summary(rows: Sequence[dict[str, Any]]) -> str:
     for case, group in itertools.groupby(rows, lambda row: row["case"]):
         usual, *others = group
         best = min([usual, *others], key=lambda row: row["over_copy"])
-        changes = [f"{name}={best[name]}" for name in Tiling.__annotations__ if best[name] != usual[name]]
+        changes = [f"{name}={best[name]}" for name in list(usual)[3:] if best[name] != usual[name]]
         lines.append([case, f"{usual['over_copy']:.3f}", f"{best['over_copy']:.3f}", " ".join(changes)])
     return table(["Time over copy", "Rules", "Best tried", "With"], lines)
 

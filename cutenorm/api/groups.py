@@ -1,24 +1,20 @@
 """`group_norm`: its arguments, and its formula."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..formula import steps
-from ..formula.definition import Formula, Output
+from ..formula.definition import Output
 from ..formula.dtypes import dtype_name
-from ..formula.graph import number, operand
-from ..formula.steps import ACTIVATIONS, STEPS
-from ..formula.text import to_text
+from ..formula.steps import ACTIVATIONS
 from ..ops.calls import call
-from ..ops.checks import ShapeError, check_choice, check_number, check_tensors, float_dtypes, whole_number
-from ..ops.evaluation import WHERE_IT_PAYS, Request
-from ..torch_private import constant_under_dynamo
+from ..ops.checks import ShapeError, check_choice, check_tensors, float_dtypes, whole_number
+from ..ops.evaluation import Request
+from .recipes import Inputs, Order, checked_offset, describe_order, normalised, recipe, weighted
 
-PARAMETERS = ("weight", "bias", "pre_bias")
+PARAMETERS = {"weight?": "column", "bias?": "column", "pre_bias?": "column"}
 
 
 class GroupOptions(NamedTuple):
@@ -31,41 +27,29 @@ class GroupOptions(NamedTuple):
     name: str = "x"
 
 
-@lru_cache(maxsize=1024)
-def group_formula(options: GroupOptions, dtypes: tuple[str | None, ...]) -> str:
-    x = operand(options.name, "element", str(dtypes[0]))
-    given = {name: operand(name, "column", dtype) for name, dtype in zip(PARAMETERS, dtypes[1:], strict=True) if dtype}
-    (weight, bias, pre_bias), eps, offset = map(given.get, PARAMETERS), number("eps"), number("weight_offset")
-    y = steps.layer(x + pre_bias if pre_bias else x, eps)
-    y = steps.affine(y, weight + offset if weight and options.weight_offset else weight, bias)
-    y = STEPS[options.activation](y) if options.activation else y
-    output = Output("y", y, dtype_name(options.out_dtype or x.dtype), like=0)
-    return to_text(Formula((x, *given.values()), (eps, offset), (output,), groups=options.num_groups))
+def write_group_norm(given: Inputs, has_offset: bool, activation: str | None, dtype: str | None) -> list[Output]:
+    x = next(iter(given.values()))
+    n = normalised(x + given["pre_bias"] if "pre_bias" in given else x, given["eps"], center=True)
+    y = weighted(n, given.get("weight"), given["weight_offset"] if has_offset else None, given.get("bias"), activation)
+    return [Output("y", y, dtype or str(x.dtype), like=0)]
 
 
-@constant_under_dynamo
-def group_text(fields: tuple[Any, ...], dtypes: tuple[str | None, ...]) -> str:
-    return group_formula(GroupOptions(*fields), dtypes)
+# torch's function calls its input by another name, which errors then use.
+BY_INPUT_NAME = {
+    name: recipe({name: "element"} | PARAMETERS, ("eps", "weight_offset"))(write_group_norm) for name in ("x", "input")
+}
 
 
 def describe_groups(options: GroupOptions, given: Sequence[Any]) -> Request:
-    names = (options.name, *PARAMETERS)
-    check_tensors(names, given)
-    check_number("eps", options.eps, options.least_eps)
-    check_number("weight_offset", options.weight_offset)
+    check_tensors([options.name], given[:1])
     if options.num_groups < 1:
         raise ShapeError(f"num_groups must be at least 1, not {options.num_groups}")
-    for name, tensor in zip(names, given, strict=True):
-        if tensor is not None:
-            check_choice(f"{name}'s dtype", tensor.dtype, float_dtypes(given[0]))
     check_choice("out_dtype", options.out_dtype, (None, *float_dtypes(given[0])))
     check_choice("activation", options.activation, (None, *ACTIVATIONS))
-    if options.weight_offset and given[1] is None:
-        raise ValueError("weight_offset is added to the weight, but weight is None")
-    offset = 1.0 if options.weight_offset != 0 else 0.0
-    blanked = options._replace(eps=0.0, weight_offset=offset, least_eps=0.0)
-    text = group_text(tuple(blanked), tuple([None if each is None else dtype_name(each.dtype) for each in given]))
-    return Request(WHERE_IT_PAYS, text, (options.eps, options.weight_offset))
+    has_offset = checked_offset(options.weight_offset, weight=given[1])
+    settings = (has_offset, options.activation, options.out_dtype and dtype_name(options.out_dtype))
+    order = Order(BY_INPUT_NAME[options.name], settings, (options.eps, options.weight_offset))
+    return describe_order(order._replace(groups=options.num_groups, least_eps=options.least_eps), given)
 
 
 def group_norm(

@@ -35,15 +35,34 @@ def branch(x: Tensor, x_scale: Tensor | None, dropout_p: float, dim: int = -1) -
     return (x_scale, *draw_keys(x, dim)) if x.shape[dim] else (x_scale,)
 
 
-def norm_along(dim: int, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Sequence[Tensor]:
+def norm_along(
+    dim: int, x: Tensor, *, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, center: bool, eps: float,
+    weight_offset: float, round_to: DType, out_dtype: DType, gate_activation: str, gate_first: bool,
+    activation: str | None, returns_sum: bool = False, residual: Tensor | None = None, residual_dtype: DType = None,
+    x_scale: Tensor | None = None, dropout_p: float = 0.0,
+) -> Sequence[Tensor]:  # fmt: skip
     """Runs a norm along `dim`, by moving that axis to the end and back.
 
     Both moves are views, since the kernels follow the strides.
     """
+    # These are the first fields of an Options, and the first of TENSORS. Named tuples would cost a microsecond a call.
+    options: tuple[Any, ...] = (
+        center,
+        eps,
+        weight_offset,
+        round_to,
+        out_dtype,
+        residual_dtype,
+        gate_activation,
+        gate_first,
+        activation,
+    )
+    tensors: tuple[Any, ...] = (x, residual, weight, bias, gate, None)
+    if returns_sum:
+        options, tensors = (*options, True, dropout_p), tensors + branch(x, x_scale, dropout_p, dim)
     if type(dim) is int and dim == -1:
         return call(describe_norm, options, tensors)
     check_tensors(TENSORS, tensors)
-    x = tensors[0]
     dim, moved = checked_axis(dim, x), []
     for name, tensor in zip(TENSORS, tensors, strict=False):
         if tensor is not None and name in ("weight", "bias"):
@@ -66,8 +85,11 @@ def rmsnorm(
     `round_to` rounds n before the weight meets it, and `activation` follows the bias. `gate` multiplies y (x, with
     `gate_first`) by its SiLU or sigmoid.
     """
-    options = (False, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first, activation)
-    return norm_along(dim, (x, None, weight, bias, gate, None), options)[0]
+    return norm_along(
+        dim, x, weight=weight, bias=bias, gate=gate, center=False, eps=eps, weight_offset=weight_offset,
+        round_to=round_to, out_dtype=out_dtype, gate_activation=gate_activation, gate_first=gate_first,
+        activation=activation,
+    )[0]  # fmt: skip
 
 
 def layernorm(
@@ -76,8 +98,11 @@ def layernorm(
     gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False, activation: str | None = None,
 ) -> Tensor:  # fmt: skip
     """y = n * (weight + weight_offset) + bias, where n = (x - mean(x)) / sqrt(var(x) + eps) along `dim`."""
-    options = (True, eps, weight_offset, round_to, out_dtype, None, gate_activation, gate_first, activation)
-    return norm_along(dim, (x, None, weight, bias, gate, None), options)[0]
+    return norm_along(
+        dim, x, weight=weight, bias=bias, gate=gate, center=True, eps=eps, weight_offset=weight_offset,
+        round_to=round_to, out_dtype=out_dtype, gate_activation=gate_activation, gate_first=gate_first,
+        activation=activation,
+    )[0]  # fmt: skip
 
 
 def add_rmsnorm(
@@ -87,9 +112,12 @@ def add_rmsnorm(
     gate_first: bool = False, activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns (rmsnorm(h), h), where h = residual + dropout(x * x_scale), as it is stored in `residual_dtype`."""
-    options = (False, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first, activation)
-    tensors = (x, residual, weight, bias, gate, None, *branch(x, x_scale, dropout_p, dim))
-    y, total = norm_along(dim, tensors, (*options, True, dropout_p))
+    y, total = norm_along(
+        dim, x, weight=weight, bias=bias, gate=gate, center=False, eps=eps, weight_offset=weight_offset,
+        round_to=round_to, out_dtype=out_dtype, gate_activation=gate_activation, gate_first=gate_first,
+        activation=activation, returns_sum=True, residual=residual, residual_dtype=residual_dtype, x_scale=x_scale,
+        dropout_p=dropout_p,
+    )  # fmt: skip
     return y, total
 
 
@@ -100,9 +128,12 @@ def add_layernorm(
     activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns (layernorm(h), h), where h = residual + dropout(x * x_scale), as it is stored in `residual_dtype`."""
-    options = (True, eps, weight_offset, round_to, out_dtype, residual_dtype, gate_activation, gate_first, activation)
-    tensors = (x, residual, weight, bias, gate, None, *branch(x, x_scale, dropout_p, dim))
-    y, total = norm_along(dim, tensors, (*options, True, dropout_p))
+    y, total = norm_along(
+        dim, x, weight=weight, bias=bias, gate=gate, center=True, eps=eps, weight_offset=weight_offset,
+        round_to=round_to, out_dtype=out_dtype, gate_activation=gate_activation, gate_first=gate_first,
+        activation=activation, returns_sum=True, residual=residual, residual_dtype=residual_dtype, x_scale=x_scale,
+        dropout_p=dropout_p,
+    )  # fmt: skip
     return y, total
 
 

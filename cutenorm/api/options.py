@@ -17,6 +17,7 @@ from ..formula.text import to_text
 from ..ops.checks import check_choice, check_number, check_tensors, float_dtypes, whole_number
 from ..ops.evaluation import WHERE_IT_PAYS, Request
 from ..torch_private import constant_under_dynamo
+from .recipes import normalised, weighted
 
 # A call's tensors, in this order. Those at the end may be left off.
 OPERANDS = ("x", "residual", "weight", "bias", "gate", "scale", "x_scale", "first key", "second key")
@@ -97,10 +98,10 @@ def norm_formula(options: Options, dtypes: Sequence[str | None], x_scale: str = 
     factor = STEPS[options.gate_activation](tensors["gate"]) if "gate" in tensors else None
     u = u * factor if factor and options.gate_first else u
 
-    y = round_to((steps.layer if options.center else steps.rms)(u, eps), options.round_to) if options.normalises else u
-    weight = tensors.get("weight")
-    y = steps.affine(y, weight + offset if weight and options.weight_offset else weight, tensors.get("bias"))
-    y = STEPS[options.activation](y) if options.activation else y
+    y = round_to(normalised(u, eps, options.center), options.round_to) if options.normalises else u
+    y = weighted(
+        y, tensors.get("weight"), offset if options.weight_offset else None, tensors.get("bias"), options.activation
+    )
     y = y * factor if factor and not options.gate_first else y
 
     if options.statistics:

@@ -88,8 +88,8 @@ def rmsnorm_quant(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns (q, scale), where q * scale stands for rmsnorm(x)."""
     options = Options(
-        False, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first, activation,
-        block_size=block_size, swizzled=swizzled,
+        center=False, eps=eps, weight_offset=weight_offset, round_to=round_to, out_dtype=dtype, activation=activation,
+        gate_activation=gate_activation, gate_first=gate_first, block_size=block_size, swizzled=swizzled,
     )  # fmt: skip
     return quantised((x, None, weight, bias, gate), options, (scale, scale_ub, global_scale))
 
@@ -102,8 +102,8 @@ def layernorm_quant(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns (q, scale), where q * scale stands for layernorm(x)."""
     options = Options(
-        True, eps, weight_offset, round_to, dtype, None, gate_activation, gate_first, activation,
-        block_size=block_size, swizzled=swizzled,
+        center=True, eps=eps, weight_offset=weight_offset, round_to=round_to, out_dtype=dtype, activation=activation,
+        gate_activation=gate_activation, gate_first=gate_first, block_size=block_size, swizzled=swizzled,
     )  # fmt: skip
     return quantised((x, None, weight, bias, gate), options, (scale, scale_ub, global_scale))
 
@@ -117,8 +117,9 @@ def add_rmsnorm_quant(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Returns (q, scale, h), where h = residual + dropout(x * x_scale) and q * scale stands for rmsnorm(h)."""
     options = Options(
-        False, eps, weight_offset, round_to, dtype, residual_dtype, gate_activation, gate_first, activation, True,
-        dropout_p, block_size=block_size, swizzled=swizzled,
+        center=False, eps=eps, weight_offset=weight_offset, round_to=round_to, out_dtype=dtype, activation=activation,
+        gate_activation=gate_activation, gate_first=gate_first, block_size=block_size, swizzled=swizzled,
+        returns_sum=True, residual_dtype=residual_dtype, dropout_p=dropout_p,
     )  # fmt: skip
     later = branch(x, x_scale, dropout_p)
     return quantised((x, residual, weight, bias, gate), options, (scale, scale_ub, global_scale), later)
@@ -133,8 +134,9 @@ def add_layernorm_quant(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Returns (q, scale, h), where h = residual + dropout(x * x_scale) and q * scale stands for layernorm(h)."""
     options = Options(
-        True, eps, weight_offset, round_to, dtype, residual_dtype, gate_activation, gate_first, activation, True,
-        dropout_p, block_size=block_size, swizzled=swizzled,
+        center=True, eps=eps, weight_offset=weight_offset, round_to=round_to, out_dtype=dtype, activation=activation,
+        gate_activation=gate_activation, gate_first=gate_first, block_size=block_size, swizzled=swizzled,
+        returns_sum=True, residual_dtype=residual_dtype, dropout_p=dropout_p,
     )  # fmt: skip
     later = branch(x, x_scale, dropout_p)
     return quantised((x, residual, weight, bias, gate), options, (scale, scale_ub, global_scale), later)

@@ -9,7 +9,7 @@ from ..formula import steps
 from ..formula.definition import Output
 from ..formula.dtypes import dtype_name
 from ..formula.gradient import backward_pass, gradient_operand, reverse_mode
-from ..formula.graph import operand
+from ..formula.graph import Broadcast, operand
 from ..formula.text import to_text
 from ..ops.calls import already_described, call
 from ..ops.evaluation import WHERE_IT_PAYS, evaluation
@@ -69,9 +69,8 @@ def norm_backward(*arguments: Any) -> tuple[Any, ...]:
     """
     x, dy, dsum, weight, bias, gate, mean, rstd = arguments[:8]
     bias_axes, weight_offset, round_to, activation, gate_first, *dtypes = arguments[8:]
-    options = Options(
-        mean is not None, 0.0, weight_offset, round_to, dy.dtype, None, activation, gate_first, statistics=True
-    )
+    options = Options(mean is not None, 0.0, weight_offset, round_to, out_dtype=dy.dtype, statistics=True)
+    options = options._replace(gate_activation=activation, gate_first=gate_first)
     bias_dtype = dtypes[3] if bias is None else bias.dtype  # The bias is passed only where a gradient depends on it.
     given = [x.dtype, None, None if weight is None else weight.dtype, bias_dtype, None if gate is None else gate.dtype]
     formula = norm_formula(options, [dtype and dtype_name(dtype) for dtype in (*given, None)])
@@ -87,14 +86,14 @@ def norm_backward(*arguments: Any) -> tuple[Any, ...]:
     }
     saved = {each: each for each in formula.operands}
     for output, tensor in zip(statistics, [mean, rstd][mean is None :], strict=True):
-        stand_in = operand(output.name, "row", dtype_name(tensor.dtype))
+        stand_in = operand(output.name, Broadcast.ROW, dtype_name(tensor.dtype))
         saved[steps.expanded(output.node.inputs)[0]], tensors[stand_in] = stand_in, tensor
 
     # One made-up operand for each gradient that is asked for, since its dtype need not be that of its source.
     bias_spans = (*(bool(bias_axes >> place & 1) for place in reversed(range(x.dim() - 1))), True)
     spans = [(), (), () if weight is None else tuple(bool(size != 1) for size in weight.shape), bias_spans, ()]
     asked = {
-        operand(f"{name} {index}", sources[name].step, dtype_name(dtype)): (index, gradients[sources[name]])
+        operand(f"{name} {index}", sources[name].broadcast, dtype_name(dtype)): (index, gradients[sources[name]])
         for index, (name, dtype) in enumerate(zip(("x", "x", "weight", "bias", "gate"), dtypes, strict=True))
         if dtype
     }

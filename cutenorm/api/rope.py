@@ -1,92 +1,71 @@
 """`qk_norm_rope`: its arguments, and its formula."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..formula import steps
-from ..formula.definition import Formula, Output
+from ..formula.definition import Output
 from ..formula.dtypes import dtype_name
-from ..formula.graph import number, operand
+from ..formula.graph import Node
 from ..formula.pairing import Pairing
-from ..formula.text import to_text
 from ..ops.calls import call
 from ..ops.checks import (
     ShapeError,
     broadcasts,
     check_choice,
-    check_number,
     check_required,
     check_tensors,
     concrete,
     float_dtypes,
     whole_number,
 )
-from ..ops.evaluation import WHERE_IT_PAYS, Request
-from ..torch_private import constant_under_dynamo
+from ..ops.evaluation import Request
+from .recipes import Inputs, Order, checked_offset, describe_order, normalised, recipe, weighted
 
-NAMES = ("q", "k", "q_weight", "k_weight", "cos", "sin", "positions")
+OPERANDS = {"q": "element", "k": "element", "q_weight?": "column", "k_weight?": "column"}
+OPERANDS |= {"cos": "table", "sin": "table", "positions?": "index"}
 
 
 class RopeOptions(NamedTuple):
     eps: float
     weight_offset: float
-    head: int
-    rotary_offset: int
-    rotary_dim: int
-    interleaved: bool
+    pairing: tuple[int, ...]  # These are the fields of a Pairing.
     center: bool
     round_to: torch.dtype | None
 
 
-@constant_under_dynamo
-def rope_text(fields: tuple[Any, ...], dtypes: tuple[str | None, ...], widths: tuple[int, ...]) -> str:
-    return rope_formula(RopeOptions(*fields), dtypes, widths)
+def rotated(n: Node, tables: Sequence[Node], width: int, table_width: int, pairing: Pairing) -> Node:
+    """Returns n * cos + rotate(n) * sin. The columns that do not rotate stay as they are."""
+    cos, sin = (steps.angles(table, width, table_width, *pairing) for table in tables)
+    y = steps.fma(steps.rotate(n, *pairing), sin, n * cos)
+    return steps.if_rotated(y, n, *pairing) if pairing.size < pairing.head else y
 
 
-@lru_cache(maxsize=1024)
-def rope_formula(options: RopeOptions, dtypes: tuple[str | None, ...], widths: tuple[int, ...]) -> str:
-    """Builds the formula of `qk_norm_rope`. `widths` are those of q's and k's rows, and of the tables."""
-    broadcasts = ("element", "element", "column", "column", "table", "table", "index")
-    given = {
-        name: operand(name, kind, dtype) for name, kind, dtype in zip(NAMES, broadcasts, dtypes, strict=True) if dtype
-    }
-    eps, offset = number("eps"), number("weight_offset")
-    pairing = Pairing(options.head, options.rotary_offset, options.rotary_dim, int(options.interleaved))
-    tables = [given[name] for name in ("cos", "sin")]
+@recipe(OPERANDS, ("eps", "weight_offset"))
+def q_and_k(
+    given: Inputs, center: bool, round_to: str | None, has_offset: bool, pairing: Sequence[int], widths: Sequence[int]
+) -> list[Output]:
+    """Writes the formula of `qk_norm_rope`. `widths` are those of q's and k's rows, and of the tables."""
+    tables, outputs = [given["cos"], given["sin"]], []
     tables = [steps.look_up(table, given["positions"]) for table in tables] if "positions" in given else tables
-    outputs = []
     for index, name in enumerate("qk"):
-        n = (steps.layer if options.center else steps.rms)(given[name], eps)
-        n = steps.rounded(n, dtype_name(options.round_to)) if options.round_to else n
-        if weight := given.get(f"{name}_weight"):
-            n = n * (weight + offset if options.weight_offset else weight)
-        cos, sin = (steps.angles(table, widths[index], widths[2], *pairing) for table in tables)
-        y = steps.fma(steps.rotate(n, *pairing), sin, n * cos)
-        y = steps.if_rotated(y, n, *pairing) if pairing.size < pairing.head else y
+        n = normalised(given[name], given["eps"], center, round_to)
+        n = weighted(n, given.get(f"{name}_weight"), given["weight_offset"] if has_offset else None, None, None)
+        y = rotated(n, tables, widths[index], widths[2], Pairing(*pairing))
         outputs.append(Output(name, y, str(given[name].dtype), like=index, second=bool(index) or None))
-    return to_text(Formula(tuple(given.values()), (eps, offset), tuple(outputs)))
+    return outputs
 
 
 def describe_rope(options: RopeOptions, given: Sequence[Any]) -> Request:
-    q, k, q_weight, k_weight, cos, _, positions = tensors = given[: len(NAMES)]
-    check_number("eps", options.eps, 0.0)
-    check_number("weight_offset", options.weight_offset)
-    for name, tensor in zip(NAMES, tensors, strict=True):
-        if tensor is not None:
-            check_choice(
-                f"{name}'s dtype", tensor.dtype, (torch.int32, torch.int64) if tensor is positions else float_dtypes(q)
-            )
+    q, k, q_weight, k_weight, cos = given[:5]
     check_choice("round_to", options.round_to, (None, *float_dtypes(q)))
-    if options.weight_offset and q_weight is None and k_weight is None:
-        raise ValueError("weight_offset is added to the weights, but q_weight and k_weight are None")
-    fields = tuple(options._replace(eps=0.0, weight_offset=1.0 if options.weight_offset != 0 else 0.0))
-    dtypes = tuple([None if each is None else dtype_name(each.dtype) for each in tensors])
-    text = rope_text(fields, dtypes, tuple([concrete(each.shape[-1]) for each in (q, k, cos)]))
-    return Request(WHERE_IT_PAYS, text, (options.eps, options.weight_offset))
+    has_offset = checked_offset(options.weight_offset, q_weight=q_weight, k_weight=k_weight)
+    widths = tuple([concrete(each.shape[-1]) for each in (q, k, cos)])
+    settings = (options.center, options.round_to and dtype_name(options.round_to), has_offset, options.pairing, widths)
+    return describe_order(Order(q_and_k, settings, (options.eps, options.weight_offset)), given)
 
 
 def checked_rotation(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, offset: Any, size: Any) -> tuple[int, int, int]:
@@ -132,7 +111,7 @@ def qk_norm_rope(
     check_required(q=q, k=k, cos=cos, sin=sin)
     check_tensors(("q", "q_weight", "k_weight", "positions"), (q, q_weight, k_weight, positions))
     rotation = checked_rotation(q, k, cos, sin, rotary_offset, rotary_dim)
-    options = RopeOptions(eps, weight_offset, *rotation, bool(interleaved), bool(center), round_to)
+    options = RopeOptions(eps, weight_offset, (*rotation, int(bool(interleaved))), bool(center), round_to)
     if positions is not None and cos.dim() != 2:
         raise ShapeError(
             f"with positions, cos must have one row for each position, but its shape is {tuple(cos.shape)}"

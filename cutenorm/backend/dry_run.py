@@ -42,7 +42,7 @@ def following_layout(program: Program) -> Program:
     formula = from_text(program.formula)
     if not formula.groups:
         return program
-    first = [each.step for each in formula.operands].index("element")
+    first = [each.is_full_size for each in formula.operands].index(True)
     outputs = tuple(replace(output, like=first, order=None) for output in formula.outputs)
     return program._replace(formula=to_text(replace(formula, outputs=outputs)))
 

@@ -176,9 +176,9 @@ def fuse_norms(graph: Graph, devices: tuple[str, ...], name_for: Callable[[Node]
     if not any(map(is_on_device, graph.nodes)):
         return []
     norms = [each for each in norms_in(graph) if is_on_device(each.root)]
-    unsettling = [name_of(node) for node in graph.nodes if facts(node).unsettles] + ["a dual level"] * (
-        dual_level() >= 0
-    )
+    unsettling = [name_of(node) for node in graph.nodes if facts(node).unsettles]
+    if dual_level() >= 0:
+        unsettling.append("a dual level")
     if unsettling or not norms:
         reason = "it changes a shape or a tangent in place, which the graph does not show"
         return [Outcome(name_for(each.root), (), unsettling[0], reason) for each in norms]

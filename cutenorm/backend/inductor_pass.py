@@ -63,10 +63,11 @@ def with_pass(options: dict[str, Any] | None, devices: tuple[str, ...]) -> dict[
 def wrap_inductors_entry() -> None:
     home = inductor("compile_fx:")
     original, state = home.compile_fx, inductor("virtualized:V")
+    signature = inspect.signature(original)
 
     @wraps(original)
     def compile_fx(*arguments: Any, **keywords: Any) -> Any:
-        call = inspect.signature(original).bind(*arguments, **keywords)
+        call = signature.bind(*arguments, **keywords)
         # A package of AOTInductor's must run where there is no Python, and so none of our kernels.
         if is_enabled and state.aot_compilation is not True:
             call.arguments["config_patches"] = with_pass(call.arguments.get("config_patches"), ENABLED_DEVICES)
@@ -78,7 +79,8 @@ def wrap_inductors_entry() -> None:
 def switch(on: bool) -> bool:
     """Returns whether it was on before."""
     global is_enabled
-    wrap_inductors_entry()
+    if on:
+        wrap_inductors_entry()
     before, is_enabled = is_enabled, on
     return before
 

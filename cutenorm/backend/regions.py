@@ -147,7 +147,7 @@ class Neighbourhood:
                 added[at_once[0]] += bytes_of(node) * (2 if at_once == readers else 1)
             if is_read_in_part(node):  # We would store all of it, and need its gradient, mostly zeros, in memory.
                 added[min(node.users)] += bytes_of(node)
-        if region.in_groups:  # It reads a second stream twice, and keeps it alive where Inductor adds in place.
+        if region.in_groups:  # It reads a second image twice, and keeps it alive where Inductor adds in place.
             added[region.nodes[0]] += 2 * sum(sorted(map(bytes_of, sources))[:-1])
         return added
 

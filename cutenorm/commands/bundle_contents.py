@@ -38,7 +38,8 @@ def examples(width: int, dtype: torch.dtype, arguments: Namespace) -> Iterator[E
         return torch.empty(shape, dtype=dtype, device="meta")
 
     weights = [new(width, dtype=each) for each in distinct(dtype, FP32, *arguments.weight_dtype)]
-    for x in [new(3, width), *[new(3, 3, width)[:, :2]] * (width <= WIDEST_HEAD)]:
+    heads = [new(3, 3, width)[:, :2]] if width <= WIDEST_HEAD else []
+    for x in [new(3, width), *heads]:
         residuals = [new(*x.shape, dtype=each) for each in distinct(dtype, *arguments.residual_dtype)]
         yield Example(x, weights, residuals, distinct(*arguments.quant_dtype or ["float8_e4m3fn"]))
 

@@ -87,7 +87,8 @@ def adaln(example: Example) -> Calls:
 
 
 def scalings(example: Example) -> list[float | Tensor | str]:
-    return [1.0, example.x.new_empty(1, dtype=FP32), "token", *["block"] * (example.x.shape[-1] % QUANT_BLOCK == 0)]
+    blocks = [] if example.x.shape[-1] % QUANT_BLOCK else ["block"]
+    return [1.0, example.x.new_empty(1, dtype=FP32), "token", *blocks]
 
 
 def quant(example: Example) -> Calls:

@@ -33,8 +33,8 @@ def sizes(path: Path, section: dict[str, Any], names: tuple[str, ...]) -> list[i
         for size in value if isinstance(value, list) else [] if value is None else [value]:
             if type(size) is not int or size < 0:
                 raise ValueError(f"{name} in {path} must be a whole number, not {size!r}")
-            found += [size] * (size > 0)
-    return found
+            found.append(size)
+    return [size for size in found if size]
 
 
 def read_config(path: Path) -> ModelConfig:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..formula.analysis import looked_up
 from ..formula.definition import Formula
-from ..formula.graph import operand, substituted
+from ..formula.graph import Broadcast, operand, substituted
 from ..formula.text import to_text
 from ..ops.evaluation import Evaluation, allocation_for, evaluation
 from ..planning.axes import Strided
@@ -18,8 +18,8 @@ from ..specs.tiling import ceil_div
 from ..tuning import axis_size_samples, row_count_samples
 
 # Along an axis of size 1, a call does not show which of its tensors would grow with the rows. Each guess is tried.
-ALWAYS_GROW = {"element", "row", "index"}
-GUESSES = (ALWAYS_GROW, ALWAYS_GROW | {"table"}, ALWAYS_GROW | {"table", "column"})
+ALWAYS_GROW = {Broadcast.ELEMENT, Broadcast.ROW, Broadcast.INDEX}
+GUESSES = (ALWAYS_GROW, ALWAYS_GROW | {Broadcast.TABLE}, ALWAYS_GROW | {Broadcast.TABLE, Broadcast.COLUMN})
 
 
 def relaid(tensor: Strided, shape: Shape) -> Strided:
@@ -49,8 +49,8 @@ class Resizer:
         self.fulls = operation.part_shapes([each.shape for each in tensors])
         self.full = self.fulls[0]
         # How each tensor broadcasts. None is an output whose shape follows from the rows'.
-        self.kinds: list[str | None] = [each.step for each in self.formula.operands]
-        self.kinds += [None if each.spans is None else "column" for each in self.formula.outputs]
+        self.kinds: list[Broadcast | None] = [each.broadcast for each in self.formula.operands]
+        self.kinds += [None if each.spans is None else Broadcast.COLUMN for each in self.formula.outputs]
 
     def own_axis(self, index: int, axis: int) -> int | None:
         """Returns the axis of that tensor that lines up with this one of the rows."""
@@ -68,8 +68,11 @@ class Resizer:
         """
         if self.formula.groups:
             return [0]
-        leading, tables = range(len(self.full) - 1), [at for at, kind in enumerate(self.kinds) if kind == "table"]
-        movers = tables and tables + [at for at, kind in enumerate(self.kinds) if kind == "index"]
+        leading, tables = (
+            range(len(self.full) - 1),
+            [at for at, kind in enumerate(self.kinds) if kind is Broadcast.TABLE],
+        )
+        movers = tables and tables + [at for at, kind in enumerate(self.kinds) if kind is Broadcast.INDEX]
 
         def shares_tables(axis: int) -> bool:
             places = ((at, self.own_axis(at, axis)) for at in movers)
@@ -80,7 +83,7 @@ class Resizer:
         free = [axis for axis in leading if axis not in heads]
         return free[:1] + free[1:][-2:]  # Three axes are enough to reach every tiling.
 
-    def resized(self, sizes: dict[int, int], growing: dict[int, set[str]]) -> tuple[Strided, ...]:
+    def resized(self, sizes: dict[int, int], growing: dict[int, set[Broadcast]]) -> tuple[Strided, ...]:
         fulls = [[sizes.get(axis, size) for axis, size in enumerate(full)] for full in self.fulls]
         outputs, results = dict(enumerate(self.formula.outputs, len(self.formula.operands))), []
         for index, (tensor, kind) in enumerate(zip(self.tensors, self.kinds, strict=True)):
@@ -118,11 +121,11 @@ def as_traced(operation: Evaluation, tensors: Sequence[Strided]) -> Evaluation:
     """A trace takes a parameter for rows where it has their shape, as a sample's scale does with one token a sample."""
     formula = operation.formula
     shapes = dict(zip(formula.operands, (each.shape for each in tensors), strict=False))
-    rows = [shape for each, shape in shapes.items() if each.step == "element"]
+    rows = [shape for each, shape in shapes.items() if each.is_full_size]
     promoted = {
-        each: operand(each.name, "element", str(each.dtype))
+        each: operand(each.name, Broadcast.ELEMENT, str(each.dtype))
         for each, shape in shapes.items()
-        if each.step == "column" and shape in rows and not formula.is_gradient
+        if each.broadcast is Broadcast.COLUMN and shape in rows and not formula.is_gradient
     }
     if not promoted:
         return operation

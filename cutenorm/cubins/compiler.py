@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..launch.cubin import Cubin
 from ..launch.driver import driver_version
 from ..specs.groups import GroupSpec
 from ..specs.rows import NormSpec
@@ -55,7 +56,7 @@ def purpose(variant: Variant) -> str:
         )
         for flag in (False, True)
     )
-    steps = ", ".join(dict.fromkeys(each.step for each in spec.formula.nodes if each.inputs))
+    steps = ", ".join(dict.fromkeys(each.op for each in spec.formula.nodes if each.inputs))
     return f"{text} at width {spec.width} that reads {reads} and writes {writes}, with the steps {steps}"
 
 
@@ -67,3 +68,7 @@ def compile_variant(variant: Variant) -> "Build":
         result = build(variant)
     log.info("Compiled %s in %.2f s", purpose(variant), time.perf_counter() - start)
     return result
+
+
+def cubin_of(build: "Build") -> Cubin:
+    return Cubin(build.cubin, build.symbol, build.shared_memory, build.cuda_major)

@@ -8,7 +8,7 @@ from ..formula.text import to_text
 from ..specs.groups import GroupSpec
 from ..specs.rows import NormSpec
 from ..specs.tiling import PairSpec, Variant
-from . import compiler
+from . import compiler, disk_cache
 
 
 def description(variant: Variant) -> str:
@@ -23,7 +23,7 @@ def description(variant: Variant) -> str:
 
 
 def dump_if_asked(variant: Variant) -> None:
-    """Compiles the kernel again, because caches and bundles hold no PTX."""
+    """Compiles the kernel whatever the caches hold, because they hold no PTX."""
     if not (setting := os.environ.get("CUTENORM_DUMP_DIR")):
         return
     if not compiler.is_installed():
@@ -31,4 +31,6 @@ def dump_if_asked(variant: Variant) -> None:
     folder, name = Path(setting).expanduser(), f"{variant.spec.kernel}-{variant!r}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.txt").write_text(description(variant), encoding="utf-8")
-    (folder / f"{name}.ptx").write_text(compiler.compile_variant(variant).ptx, encoding="utf-8")
+    result = compiler.compile_variant(variant)
+    (folder / f"{name}.ptx").write_text(result.ptx, encoding="utf-8")
+    disk_cache.write(variant, compiler.cubin_of(result))

@@ -9,6 +9,7 @@ from ..launch.cubin import Cubin
 from ..specs.tiling import Variant
 from . import compiler, disk_cache
 from .bundle import Bundle, BundleError
+from .compiler import cubin_of
 from .dump import dump_if_asked
 
 open_bundle = cache(Bundle)
@@ -29,8 +30,7 @@ def compiled(variant: Variant) -> Cubin:
     with compiler.lock:
         cubin = disk_cache.read(variant)
         if cubin is None:
-            result = compiler.compile_variant(variant)
-            cubin = Cubin(result.cubin, result.symbol, result.shared_memory, result.cuda_major)
+            cubin = cubin_of(compiler.compile_variant(variant))
             disk_cache.write(variant, cubin)
     return cubin
 

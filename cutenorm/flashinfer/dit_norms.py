@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from ..api.quantising import single
+from ..api.recipes import Inputs, Order, recipe, run
 from ..formula import steps
 from ..formula.definition import Output
 from ..formula.dtypes import FP4
 from ..formula.graph import Node, literal
 from ..formula.scales import FORMATS, Scheme, codes_and_scales, scales_shape
 from ..ops.checks import ShapeError, check_required
+from .destinations import destination
 from .fp4_norms import check_blocks
-from .recipes import Inputs, Order, destination, recipe, run
 
 PER_TOKEN = ("gate", "scale", "shift")
 OPERANDS = {"input": "element", "residual?": "element", "gamma?": "column", "beta?": "column"}
@@ -52,7 +53,8 @@ def modulated(given: Inputs, scaling: str | None, keeps_scales: bool) -> list[Ou
         return [stored, Output("norm_out", y, dtype)]
     global_scale = given.get("global_scaling_factor", literal(1))
     codes, scales = codes_and_scales("sf_out", steps.rounded(y, dtype), Scheme(scaling, swizzled=1), global_scale)
-    return [stored, Output("norm_out", codes, FORMATS[scaling].codes[0]), *[scales] * keeps_scales]
+    outputs = [stored, Output("norm_out", codes, FORMATS[scaling].codes[0])]
+    return [*outputs, scales] if keeps_scales else outputs
 
 
 def dit_norm(required: dict[str, Tensor], optional: dict[str, Tensor | None], common: Common) -> tuple[Tensor, Tensor]:
@@ -89,7 +91,7 @@ def dit_norm(required: dict[str, Tensor], optional: dict[str, Tensor | None], co
             destination("norm_out", common.norm_out, shape, dtype, input),
         ]
     operands = [given.get(name.removesuffix("?")) for name in OPERANDS]
-    total, y, *_ = run(Order(modulated, (scaling, len(scales) > 0), (common.epsilon,)), *operands, *written, *scales)
+    total, y, *_ = run(Order(modulated, (scaling, len(scales) > 0), (common.epsilon,)), operands, written + scales)
     return total, common.norm_out if common.norm_out is not None else y.view(torch.int32) if scaling else y
 
 
@@ -100,8 +102,11 @@ def fused_dit_gate_residual_layernorm_gamma_beta(
     residual_out: Tensor | None = None, norm_out: Tensor | None = None, sf_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns (h, layernorm(h) * gamma + beta), where h = residual + input * (gate + gate_bias)."""
-    factors = global_scaling_factor, input_global_scaling_factor
-    common = Common(epsilon, use_nvfp4, use_mxfp8, *factors, residual_out, norm_out, sf_out)
+    common = Common(
+        epsilon=epsilon, use_nvfp4=use_nvfp4, use_mxfp8=use_mxfp8, global_scaling_factor=global_scaling_factor,
+        input_global_scaling_factor=input_global_scaling_factor, residual_out=residual_out, norm_out=norm_out,
+        sf_out=sf_out,
+    )  # fmt: skip
     required = {"input": input, "residual": residual, "gate": gate, "gamma": gamma, "beta": beta}
     return dit_norm(required, {"gate_bias": gate_bias}, common)
 
@@ -116,8 +121,11 @@ def fused_dit_gate_residual_layernorm_scale_shift(
     """Returns (h, layernorm(h) * (1 + scale + scale_bias) + shift + shift_bias), h = residual + input * (gate +
     gate_bias).
     """
-    factors = global_scaling_factor, input_global_scaling_factor
-    common = Common(epsilon, use_nvfp4, use_mxfp8, *factors, residual_out, norm_out, sf_out)
+    common = Common(
+        epsilon=epsilon, use_nvfp4=use_nvfp4, use_mxfp8=use_mxfp8, global_scaling_factor=global_scaling_factor,
+        input_global_scaling_factor=input_global_scaling_factor, residual_out=residual_out, norm_out=norm_out,
+        sf_out=sf_out,
+    )  # fmt: skip
     required = {"input": input, "residual": residual, "gate": gate, "scale": scale, "shift": shift}
     return dit_norm(required, {"gate_bias": gate_bias, "scale_bias": scale_bias, "shift_bias": shift_bias}, common)
 
@@ -129,7 +137,10 @@ def fused_dit_residual_layernorm_scale_shift(
     residual_out: Tensor | None = None, norm_out: Tensor | None = None, sf_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns (h, layernorm(h) * (1 + scale + scale_bias) + shift + shift_bias), where h = residual + input."""
-    factors = global_scaling_factor, input_global_scaling_factor
-    common = Common(epsilon, use_nvfp4, use_mxfp8, *factors, residual_out, norm_out, sf_out)
+    common = Common(
+        epsilon=epsilon, use_nvfp4=use_nvfp4, use_mxfp8=use_mxfp8, global_scaling_factor=global_scaling_factor,
+        input_global_scaling_factor=input_global_scaling_factor, residual_out=residual_out, norm_out=norm_out,
+        sf_out=sf_out,
+    )  # fmt: skip
     optional = {"residual": residual, "scale_bias": scale_bias, "shift_bias": shift_bias}
     return dit_norm({"input": input, "scale": scale, "shift": shift}, optional, common)

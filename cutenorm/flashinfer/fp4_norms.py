@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from ..api.quantising import single
+from ..api.recipes import Inputs, Order, recipe, run
 from ..formula import steps
 from ..formula.definition import Output
 from ..formula.dtypes import E4M3, FP4, dtype_name
 from ..formula.graph import literal
 from ..formula.scales import FORMATS, Scheme, codes_and_scales, scales_shape
 from ..ops.checks import ShapeError, check_choice, check_required, check_tensors, float_dtypes, whole_number
-from .recipes import Inputs, Order, destination, recipe, run
+from .destinations import destination
 
 PACKED = torch.float4_e2m1fn_x2
 SCALE_NAMES = ("block_scale", "block_scale_unswizzled")
@@ -37,7 +38,7 @@ def to_fp4(given: Inputs, scaling: str, block: int, layouts: Sequence[int | None
     outputs = [Output("y_fp4", codes, FP4)]
     outputs += [replace(scales, name=name, swizzled=each) for name, each in zip(SCALE_NAMES, layouts, strict=False)]
     outputs += [Output("residual", total, str(residual.dtype))] if residual else []
-    return outputs + [Output("y_out", y, str(x.dtype))] * keeps_y
+    return [*outputs, Output("y_out", y, str(x.dtype))] if keeps_y else outputs
 
 
 def check_blocks(input: Tensor, block: int) -> None:
@@ -59,16 +60,16 @@ def fused_rmsnorm_silu(
         check_choice("out's dtype", dtype, (*float_dtypes(input), torch.float8_e4m3fn, PACKED))
     order = Order(with_silu, (dtype_name(dtype),), (eps,))
     if out is None or dtype != PACKED:
-        return run(order, input, weight, out)[0]
+        return run(order, (input, weight), [out])[0]
     check_blocks(input, 16)
     scales = destination("block_scale", block_scale, scales_shape(input.shape, 16, None), torch.float8_e4m3fn, input)
-    run(order, input, weight, out, scales)
+    run(order, (input, weight), (out, scales))
     return out, scales if block_scale is None else block_scale
 
 
 def quantised_to_fp4(
-    operands: tuple[Tensor, Tensor | None, Tensor, Tensor | None], eps: float, enable_pdl: bool | None,
-    block_size: int, scale_format: str | None, layouts: tuple[int | None, ...], given: Sequence[Tensor | None],
+    operands: tuple[Tensor, Tensor | None, Tensor, Tensor | None], given: Sequence[Tensor | None],
+    layouts: tuple[int | None, ...], *, eps: float, enable_pdl: bool | None, block_size: int, scale_format: str | None,
     y_out: Tensor | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Runs a norm whose result is stored as FP4 codes.
@@ -89,7 +90,9 @@ def quantised_to_fp4(
             destination(name, tensor, scales_shape(input.shape, block, layout), dtype, input)
             for name, tensor, layout in zip(SCALE_NAMES, given[1:], layouts, strict=False)
         ]
-    codes, *scales = run(order, input, residual, weight, global_scale, *written, residual, y_out)[: 1 + len(layouts)]
+    codes, *scales = run(order, (input, residual, weight, global_scale), (*written, residual, y_out))[
+        : 1 + len(layouts)
+    ]
     scales = [each if FORMATS[scaling].scales == E4M3 else each.view(torch.uint8) for each in scales]
     return tuple([made if own is None else own for made, own in zip((codes, *scales), given, strict=False)])
 
@@ -105,7 +108,15 @@ def rmsnorm_fp4quant(
     bytes. Those ignore `global_scale`.
     """
     operands, layouts = (input, None, weight, global_scale), (0 if is_sf_swizzled_layout else None,)
-    return quantised_to_fp4(operands, eps, enable_pdl, block_size, scale_format, layouts, (y_fp4, block_scale))
+    return quantised_to_fp4(
+        operands,
+        (y_fp4, block_scale),
+        layouts,
+        eps=eps,
+        enable_pdl=enable_pdl,
+        block_size=block_size,
+        scale_format=scale_format,
+    )
 
 
 def add_rmsnorm_fp4quant(
@@ -118,4 +129,13 @@ def add_rmsnorm_fp4quant(
     check_required(residual=residual)
     layouts = (0, None) if output_both_sf_layouts else (0 if is_sf_swizzled_layout else None,)
     operands, given = (input, residual, weight, global_scale), (y_fp4, block_scale, block_scale_unswizzled)
-    return quantised_to_fp4(operands, eps, enable_pdl, block_size, scale_format, layouts, given, y_out)
+    return quantised_to_fp4(
+        operands,
+        given,
+        layouts,
+        eps=eps,
+        enable_pdl=enable_pdl,
+        block_size=block_size,
+        scale_format=scale_format,
+        y_out=y_out,
+    )

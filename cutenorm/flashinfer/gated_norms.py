@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..api.options import Options, describe_norm, renamed, with_destinations
+from ..api.recipes import Inputs, Order, describe_order, recipe, run
 from ..formula import steps
 from ..formula.definition import Output
 from ..formula.graph import Node
@@ -11,10 +12,10 @@ from ..ops.calls import call
 from ..ops.checks import FLOATS, check_required, check_tensors
 from ..ops.evaluation import evaluation
 from ..planning.device import card
-from .recipes import Inputs, Order, describe_order, destination, recipe, run
+from .destinations import destination
 
 IN_PLACE_NAMES = renamed(x="input", out="input")
-STREAMS = {"branch": "element", "residual": "element"}
+FULL_SIZE = {"branch": "element", "residual": "element"}
 
 
 def gated_sum(given: Inputs, weight: Node | None, center: Node, alpha: Node, eps: Node) -> Node:
@@ -23,14 +24,14 @@ def gated_sum(given: Inputs, weight: Node | None, center: Node, alpha: Node, eps
     return steps.fma(steps.rms(branch, eps), given["beta"], alpha * given["residual"])
 
 
-@recipe(STREAMS | {"weight?": "column", "alpha": "column", "beta": "column"}, ("eps", "gain_center"))
+@recipe(FULL_SIZE | {"weight?": "column", "alpha": "column", "beta": "column"}, ("eps", "gain_center"))
 def one_norm(given: Inputs) -> list[Output]:
     total = gated_sum(given, given.get("weight"), given["gain_center"], given["alpha"], given["eps"])
     return [Output("out", total, str(given["residual"].dtype), like=1)]
 
 
 @recipe(
-    STREAMS | {"next_weight": "column", "alpha?": "column", "beta": "column", "post_weight?": "column"},
+    FULL_SIZE | {"next_weight": "column", "alpha?": "column", "beta": "column", "post_weight?": "column"},
     ("post_eps", "next_eps", "next_gain_center", "post_gain_center", "a constant alpha"),
 )
 def two_norms(given: Inputs) -> list[Output]:
@@ -55,7 +56,7 @@ def gated_residual_rmsnorm(
 ) -> Tensor:  # fmt: skip
     """out = alpha * residual + beta * rmsnorm(branch * (weight + gain_center))."""
     check_tensors(("branch", "out"), (branch, out))
-    return run(Order(one_norm, (), (eps, gain_center), enable_pdl), branch, residual, weight, alpha, beta, out)[0]
+    return run(Order(one_norm, (), (eps, gain_center), enable_pdl), (branch, residual, weight, alpha, beta), [out])[0]
 
 
 def gated_residual_next_rmsnorm(
@@ -73,7 +74,7 @@ def gated_residual_next_rmsnorm(
         ffn_input = destination("ffn_input", ffn_input, branch.shape, branch.dtype, branch)
     column, constant = (alpha, 0.0) if isinstance(alpha, Tensor) else (None, alpha)
     order = Order(two_norms, (), (post_eps, next_eps, next_gain_center, post_gain_center, constant), enable_pdl)
-    total, y = run(order, branch, residual, next_weight, column, beta, post_weight, residual_out, ffn_input)
+    total, y = run(order, (branch, residual, next_weight, column, beta, post_weight), (residual_out, ffn_input))
     return total, y
 
 

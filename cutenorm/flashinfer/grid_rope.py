@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ..api.recipes import Inputs, Order, recipe, run
+from ..api.rope import rotated
 from ..formula import steps
 from ..formula.definition import Output
 from ..formula.dtypes import dtype_name
 from ..formula.pairing import Pairing
 from ..ops.checks import ShapeError, check_number, check_required, whole_number
 from ..ops.direct_path import is_plain_call
-from .recipes import Inputs, Order, destination, recipe, run
+from .destinations import destination
 
 KEPT_TABLES = 4  # A pair takes 39 MB for 81 frames at 720p.
 WEIGHTS = {"q_weight?": "column", "k_weight?": "column"}
@@ -58,13 +60,12 @@ def tables_for(grid: Grid, qkv: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @recipe({"qkv": "element", "qkv's k": "element"} | WEIGHTS | {"cos": "table", "sin": "table"}, ("eps", "gain"))
-def rotated(given: Inputs, head: int, widths: tuple[int, int], interleave: bool, dtype: str) -> list[Output]:
+def q_and_k_in_grid(given: Inputs, head: int, widths: tuple[int, int], interleave: bool, dtype: str) -> list[Output]:
     pairing, outputs = Pairing(head, 0, head, int(interleave)), []
     for name, x, width in zip("qk", (given["qkv"], given["qkv's k"]), widths, strict=True):
         n = steps.rms(x, given["eps"]) * given[f"{name}_weight"] if f"{name}_weight" in given else x
         n = steps.rounded(n, dtype) if dtype == x.dtype else n
-        cos, sin = (steps.angles(given[table], width, head // 2, *pairing) for table in ("cos", "sin"))
-        y = steps.fma(steps.rotate(n, *pairing), sin, n * cos) * given["gain"]
+        y = rotated(n, (given["cos"], given["sin"]), width, head // 2, pairing) * given["gain"]
         outputs.append(Output(f"{name}_out", y, dtype, second=name == "k" or None))
     return outputs
 
@@ -119,10 +120,10 @@ def fused_qk_rmsnorm_rope(
         written = [destination(f"{name}_out", given[i], rows[i].shape, dtype, qkv) for i, name in enumerate("qkv")]
     weights = (q_weight.flatten(), k_weight.flatten()) if is_qk_norm else (None, None)
     gain = attention_factor * (output_quant_scale if output_fp8 else 1.0)
-    order = Order(rotated, (head, (widths[0], widths[1]), bool(interleave), dtype_name(dtype)), (eps, gain))
+    order = Order(q_and_k_in_grid, (head, (widths[0], widths[1]), bool(interleave), dtype_name(dtype)), (eps, gain))
     results = (
-        *run(order, rows[0], rows[1], *weights, *tables_for(grid, qkv), *written[:2]),
-        *run(Order(copied, (dtype_name(dtype),), (v_quant_scale if output_fp8 else 1.0,)), rows[2], written[2]),
+        *run(order, (*rows[:2], *weights, *tables_for(grid, qkv)), written[:2]),
+        *run(Order(copied, (dtype_name(dtype),), (v_quant_scale if output_fp8 else 1.0,)), rows[2:], written[2:]),
     )
     q, k, v = (
         result.view(*qkv.shape[:-1], count, head) if own is None else own

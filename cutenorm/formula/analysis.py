@@ -16,14 +16,14 @@ def depth(value: Node) -> int:
 
 
 @cache
-def exchanges(formula: Formula) -> list[list[Node]]:
+def reduction_rounds(formula: Formula) -> list[list[Node]]:
     """Returns the reductions in rounds, in the order that those can run.
 
     A round's reductions share one exchange between a row's threads.
     """
     groups: dict[tuple[object, ...], list[Node]] = {}
     for each in sorted((each for each in formula.nodes if each.reduces), key=depth):
-        merge = STEPS[each.step].merge
+        merge = STEPS[each.op].merge
         groups.setdefault((depth(each), merge, None if merge == "sum" else each.inputs), []).append(each)
     return list(groups.values())
 
@@ -31,13 +31,13 @@ def exchanges(formula: Formula) -> list[list[Node]]:
 @cache
 def pairings(formula: Formula) -> list[Pairing]:
     """Returns the pairings of a formula's rotations."""
-    return list(dict.fromkeys(Pairing.of(each) for each in formula.nodes if each.step == "rotate"))
+    return list(dict.fromkeys(Pairing.of(each) for each in formula.nodes if each.op == "rotate"))
 
 
 @cache
 def looked_up(formula: Formula) -> set[Node]:
     """Returns the tables whose rows an index picks. Their last axis but one lines up with none of the rows' axes."""
-    return {each.inputs[0] for each in formula.nodes if each.step == "look_up"}
+    return {each.inputs[0] for each in formula.nodes if each.op == "look_up"}
 
 
 @cache
@@ -46,7 +46,7 @@ def widest_block(formula: Formula) -> int:
 
     The width must be a multiple of it, and such a block must lie within one warp.
     """
-    used = {each.step for each in formula.nodes}
+    used = {each.op for each in formula.nodes}
     sizes = [size for size, step in BLOCK_PEAKS.items() if step.name in used]
     sizes += [output.block_size for output in formula.outputs if output.extent == "block"]
     return max([1, *sizes, *(min(BLOCK_SIZES) for output in formula.outputs if output.dtype == FP4)])
@@ -59,9 +59,9 @@ def is_zero_outside(value: Node, missing_row: bool = False) -> bool:
     """
     zero, finite = dict[Node, bool](), dict[Node, bool]()
     for each in ancestors([value]):
-        step = STEPS.get(each.step)
+        step = STEPS.get(each.op)
         if step is None or not (each.is_wide or missing_row):
-            zero[each], finite[each] = each.step == "element" or (each.is_wide and not missing_row), True
+            zero[each], finite[each] = each.is_full_size or (each.is_wide and not missing_row), True
         else:
             finite[each] = not step.singular and all(finite[source] for source in each.inputs)
             zero[each] = finite[each] and bool(step.zero_if and step.zero_if(zero[source] for source in each.inputs))
@@ -75,8 +75,8 @@ def row_dtype(formula: Formula) -> str:
     stored = {output.node: output.dtype for output in formula.outputs if output.dtype in KERNEL_FLOATS}
     value = next((each.inputs[0] for each in formula.nodes if each.reduces and not formula.is_gradient), None)
     while value is not None and value.is_wide:
-        if value.step == "element" or value.dtype in HALVES or value in stored:
+        if value.is_full_size or value.dtype in HALVES or value in stored:
             return value.dtype or stored[value]
-        streamed = (each for each in value.inputs if any(source.step == "element" for source in ancestors([each])))
-        value = next(streamed, None)
-    return str(min(formula.operands, key=lambda each: (each.step != "element", not each.is_wide)).dtype)
+        full_size = (each for each in value.inputs if any(source.is_full_size for source in ancestors([each])))
+        value = next(full_size, None)
+    return str(min(formula.operands, key=lambda each: (not each.is_full_size, not each.is_wide)).dtype)

@@ -97,7 +97,7 @@ class Formula:
         """Returns the formula as a kernel sees it, so that formulas which differ only in names and output layouts share
         their kernels.
         """
-        operands = [operand(f"in{index}", each.step, str(each.dtype)) for index, each in enumerate(self.operands)]
+        operands = [operand(f"in{index}", each.broadcast, str(each.dtype)) for index, each in enumerate(self.operands)]
         numbers = [number(f"number{index}") for index in range(len(self.numbers))]
         renamed = dict(zip((*self.operands, *self.numbers), (*operands, *numbers), strict=True))
         nodes = substituted((output.node for output in self.expanded.outputs), renamed)
@@ -110,4 +110,4 @@ class Formula:
 
 
 def undetached(value: Node) -> Node:
-    return undetached(value.inputs[0]) if value.step == "detach" else value
+    return undetached(value.inputs[0]) if value.op == "detach" else value

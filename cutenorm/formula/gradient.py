@@ -7,7 +7,7 @@ from itertools import combinations
 
 from .definition import Formula, Output, undetached
 from .dtypes import FLOATS, ITEMSIZE
-from .graph import BROADCASTS, Node, ancestors, operand, substituted
+from .graph import Node, ancestors, operand, substituted
 from .steps import STEPS, constant, expanded, row_sum
 
 # For each operand: None if no gradient is wanted, and else which of its axes are longer than 1. An element operand's
@@ -19,7 +19,7 @@ def varying(roots: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
     """Returns the nodes through which a gradient reaches one of `sources`."""
     found = set(sources)
     for each in ancestors(roots):
-        if not found.isdisjoint(each.inputs) and STEPS[each.step].derivative is not constant:
+        if not found.isdisjoint(each.inputs) and STEPS[each.op].derivative is not constant:
             found.add(each)
     return found
 
@@ -43,7 +43,7 @@ def reverse_mode(seeds: Sequence[tuple[Node, Node]], sources: Sequence[Node]) ->
     for each in reversed([each for each in ancestors(roots) if each in live]):
         if (each, True) in terms:
             add(each, row_sum(terms[each, True]), False)
-        gradient, step = terms.get((each, False)), STEPS.get(each.step)
+        gradient, step = terms.get((each, False)), STEPS.get(each.op)
         if gradient and each in sources:
             gradients[each] = gradient
         elif gradient and step and step.derivative:
@@ -67,7 +67,7 @@ def gradient_operand(output: Output, formula: Formula) -> Node:
 
 
 def leaves(roots: Iterable[Node], known: Mapping[Node, object] | set[Node]) -> list[Node]:
-    return [each for each in ancestors(roots, known) if each in known or each.step in BROADCASTS]
+    return [each for each in ancestors(roots, known) if each in known or each.broadcast]
 
 
 @dataclass(frozen=True)
@@ -99,10 +99,10 @@ def backward_pass(
     results: list[int | None] = []
     homes = []
     for source, spans in zip(forward.operands, wanted, strict=True):
-        value, summed = values.get(source), source.step != "element"
+        value, summed = values.get(source), not source.is_full_size
         if value is None:
             results.append(None)
-        elif not summed and value.step == "element" and value.dtype == source.dtype and value not in saved.values():
+        elif not summed and value.is_full_size and value.dtype == source.dtype and value not in saved.values():
             results.append(tensors.index(value))  # An incoming gradient is passed on as it is.
         else:
             key = value, source.dtype, source.is_wide, spans if summed else None
@@ -115,18 +115,18 @@ def backward_pass(
     if not outputs:
         return BackwardPass(None, (), tuple(results))
     used = set(ancestors(output.node for output in outputs.values()))
-    if not any(each.step == "element" for each in used):  # Some operand must give the shape.
+    if not any(each.is_full_size for each in used):  # Some operand must give the shape.
         used |= {each for each in tensors if each}
     read = [each for each in tensors if each in used]
 
-    def first_stream(output: Output) -> int | None:
+    def first_full_size(output: Output) -> int | None:
         own = ancestors([output.node]) if len(forward.parts) > 1 else read
-        return next((index for index, each in enumerate(read) if each.step == "element" and each in own), None)
+        return next((index for index, each in enumerate(read) if each.is_full_size and each in own), None)
 
     laid_out = [
         output
         if output.spans is not None
-        else replace(output, like=read.index(home) if home in read else first_stream(output))
+        else replace(output, like=read.index(home) if home in read else first_full_size(output))
         for output, home in zip(outputs.values(), homes, strict=True)
     ]
     formula = Formula(tuple(read), forward.numbers, tuple(laid_out), is_gradient=True, groups=forward.groups)
@@ -176,19 +176,21 @@ class Derivation:
             return sum(
                 ITEMSIZE[self.outputs[stored[each] - len(inputs)].dtype if each in outputs else str(each.dtype)]
                 for each in chosen(outputs)
-                if each in outputs or each.step == "element"
+                if each in outputs or each.is_full_size
             )
 
         # In a tie the inputs win, since a caller may write to an output.
         subsets = (subset for size in range(len(candidates) + 1) for subset in combinations(candidates, size))
         best = min(subsets, key=cost)
         found = {each: stored[each] if each in best else inputs[each] for each in chosen(best)}
-        if not any(each.step == "element" or each in best for each in found) and not any(
+        if not any(each.is_full_size or each in best for each in found) and not any(
             flag and output.extent == "element" and output.spans is None
             for flag, output in zip(self.differentiable, self.outputs, strict=True)
         ):
             found = inputs  # Nothing else has the full shape.
-        return dict(sorted(found.items(), key=lambda item: (item[0].step in BROADCASTS[1:], item[1]))), cost(best)
+        return dict(
+            sorted(found.items(), key=lambda item: (not (item[0].is_full_size or item[0].inputs), item[1]))
+        ), cost(best)
 
     def row_statistics(self, needed: list[Node]) -> list[Node]:
         """Returns the fewest per-row values of the forward that spare the backward every one of its reductions."""
@@ -196,9 +198,7 @@ class Derivation:
         for each in self.formula.expanded.nodes:
             if not each.is_wide and (each.reduces or not after_reduction.isdisjoint(each.inputs)):
                 after_reduction.add(each)
-        found: list[Node] = []
-        for each in ancestors(needed, {*self.values, *after_reduction}):
-            found += [each] * (each in after_reduction)
+        found = [each for each in ancestors(needed, {*self.values, *after_reduction}) if each in after_reduction]
         for each in list(found):
             others = set(found) - {each}
             if not any(
@@ -266,9 +266,9 @@ def derive(formula: Formula, wanted: Wanted) -> Derivation:
     A post-norm then saves its sum, and not the two tensors that it adds.
     """
     best = Derivation(formula, wanted)
-    for row in dict.fromkeys(each.inputs[0] for each in formula.nodes if each.reduces or each.step in ("rms", "layer")):
-        like = next((index for index, each in enumerate(formula.operands) if each.step == "element"), None)
-        if row.step == "round" and row.is_wide and len(formula.parts) == 1 and not formula.is_gradient:
+    for row in dict.fromkeys(each.inputs[0] for each in formula.nodes if each.reduces or each.op in ("rms", "layer")):
+        like = next((index for index, each in enumerate(formula.operands) if each.is_full_size), None)
+        if row.op == "round" and row.is_wide and len(formula.parts) == 1 and not formula.is_gradient:
             extra = Output(f"row {len(best.outputs)}", row, str(row.dtype), like=like)
             other = Derivation(replace(best.formula, outputs=(*best.formula.outputs, extra)), wanted)
             best = other if other.saved_bytes + ITEMSIZE[extra.dtype] <= best.saved_bytes else best

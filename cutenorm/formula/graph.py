@@ -2,30 +2,45 @@
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Union
 
-# How an operand lines up with the rows. An "element" has the full shape. A "column" has the full width, and a "row"
-# a width of 1; their other axes broadcast. So do those of a "table", which has a rotation's width, and of an "index",
-# a whole number for each row.
-BROADCASTS = ("element", "column", "row", "table", "index")
-ALWAYS_WIDE = ("element", "column", "table", "dropout", "rotate", "if_rotated")
 Term = Union["Node", float]
+
+
+class Broadcast(str, Enum):
+    """How an operand lines up with the rows. The leading axes of all but the first kind broadcast."""
+
+    ELEMENT = "element"  # It has the full shape.
+    COLUMN = "column"  # It has the full width.
+    ROW = "row"  # It has a width of 1.
+    TABLE = "table"  # It has a rotation's width.
+    INDEX = "index"  # It has a whole number for each row.
+
+
+WIDE_BROADCASTS = (Broadcast.ELEMENT, Broadcast.COLUMN, Broadcast.TABLE)
+WIDE_STEPS = ("dropout", "rotate", "if_rotated")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    step: str  # This is a name in the table of steps. A leaf has one of BROADCASTS, "number" or "literal".
+    op: str  # This is a name in the table of steps. A leaf has "operand", "number" or "literal".
     inputs: tuple["Node", ...]
     name: str  # This is the name of an operand or a number, or a literal's digits.
     dtype: str | None  # This is an operand's dtype, or the one that "round" rounds to.
     reduces: bool
     is_wide: bool  # It has a value for each column, and not just one for the row.
+    broadcast: Broadcast | None = None  # Only an operand has one.
+
+    @property
+    def is_full_size(self) -> bool:
+        return self.broadcast is Broadcast.ELEMENT
 
     def __repr__(self) -> str:
-        return self.name or f"<{self.step}>"
+        return self.name or f"<{self.op}>"
 
     def with_inputs(self, inputs: Iterable["Node"]) -> "Node":
-        return node(self.step, *inputs, name=self.name, dtype=self.dtype, reduces=self.reduces)
+        return node(self.op, *inputs, dtype=self.dtype, reduces=self.reduces) if self.inputs else self
 
     def __add__(self, other: Term) -> "Node":
         return node("add", self, other)
@@ -49,14 +64,17 @@ class Node:
 interned: dict[tuple[object, ...], Node] = {}
 
 
-def node(step: str, *terms: Term, name: str = "", dtype: str | None = None, reduces: bool = False) -> Node:
+def node(op: str, *terms: Term, name: str = "", dtype: str | None = None, reduces: bool = False) -> Node:
     inputs = tuple(term if isinstance(term, Node) else literal(term) for term in terms)
-    is_wide = step in ALWAYS_WIDE or (not reduces and any(each.is_wide for each in inputs))
-    return interned.setdefault((step, inputs, name, dtype), Node(step, inputs, name, dtype, reduces, is_wide))
+    is_wide = op in WIDE_STEPS or (not reduces and any(each.is_wide for each in inputs))
+    return interned.setdefault((op, inputs, name, dtype), Node(op, inputs, name, dtype, reduces, is_wide))
 
 
-def operand(name: str, broadcast: str, dtype: str) -> Node:
-    return node(broadcast, name=name, dtype=dtype)
+def operand(name: str, broadcast: Broadcast | str | None, dtype: str) -> Node:
+    kind = Broadcast(broadcast)
+    return interned.setdefault(
+        (kind, name, dtype), Node("operand", (), name, dtype, False, kind in WIDE_BROADCASTS, kind)
+    )
 
 
 def number(name: str) -> Node:

@@ -119,7 +119,7 @@ def expanded(roots: Iterable[Node], keep_derivatives: bool = False) -> list[Node
     """Returns the roots with each step that has a definition replaced by that definition."""
 
     def rule(each: Node) -> Node:
-        step = STEPS.get(each.step)
+        step = STEPS.get(each.op)
         if step is None or step.definition is None or (keep_derivatives and step.derivative):
             return each
         return expanded([step.definition(*each.inputs)], keep_derivatives)[0]

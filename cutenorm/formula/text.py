@@ -9,7 +9,7 @@ from typing import Any
 
 from .definition import EXTENTS, Formula, Output
 from .dtypes import BLOCK_SIZES, CODE_MAX, E4M3, E8M0, FLOATS, FP4, INDICES
-from .graph import BROADCASTS, Node, literal, node, number, operand
+from .graph import Broadcast, Node, literal, node, number, operand
 from .pairing import Pairing
 from .steps import STEPS, Step
 
@@ -27,16 +27,16 @@ def to_text(formula: Formula) -> str:
     references: dict[Node, Any] = {each: each.name for each in (*formula.operands, *formula.numbers)}
     steps: list[list[Any]] = []
     for each in formula.nodes:
-        if each.step == "literal":
+        if each.op == "literal":
             references[each] = float(each.name)
         elif each not in references:
             references[each] = f"%{len(steps)}"
-            steps.append([each.step, *(references[source] for source in each.inputs), *filter(None, [each.dtype])])
+            steps.append([each.op, *(references[source] for source in each.inputs), *filter(None, [each.dtype])])
     outputs = [
         {key: value for key, value in (vars(output) | {"node": references[output.node]}).items() if value is not None}
         for output in formula.outputs
     ]
-    operands = [[each.name, each.step, each.dtype] for each in formula.operands]
+    operands = [[each.name, each.broadcast, each.dtype] for each in formula.operands]
     numbers = [each.name for each in formula.numbers]
     parts = {"version": VERSION, "operands": operands, "numbers": numbers, "steps": steps, "outputs": outputs}
     groups = {"groups": formula.groups} if formula.groups else {}
@@ -53,16 +53,20 @@ def one_of(value: str, allowed: Collection[str], what: str) -> str:
     return value
 
 
+def kind_of(value: Node) -> str:
+    return value.broadcast.value if value.broadcast else value.op
+
+
 def check_tables(step: Step, inputs: Sequence[Node]) -> None:
     """Checks the inputs of a step that reads a table, because kernels make addresses from them."""
-    kinds = tuple(each.step for each in inputs)
+    kinds = tuple(map(kind_of, inputs))
     takers: dict[str, list[tuple[str, ...]]] = {"look_up": [("table", "index")], "angles": [("table",), ("look_up",)]}
     allowed = takers.get(step.name, [()])
     special = tuple(kind for kind in kinds if kind in ("table", "index", "look_up"))
     require(special in allowed and kinds[: len(special)] == special, f"{step.name} cannot take {', '.join(kinds)}")
     if step.moves:
         layout = inputs[1 + (step.name == "if_rotated") :]
-        require(all(each.step == "literal" for each in layout), f"{step.name}'s pairing is not made of literals")
+        require(all(each.op == "literal" for each in layout), f"{step.name}'s pairing is not made of literals")
         pairing = Pairing.of(step(*inputs))
         fits = step.name != "angles" or float(layout[1].name) in (pairing.size, pairing.size / 2)
         require(pairing.is_valid and fits, f"{step.name}'s pairing {tuple(pairing)} is impossible")
@@ -91,7 +95,7 @@ class Reader:
         self.operands = tuple(
             operand(
                 str(name),
-                one_of(broadcast, BROADCASTS, "broadcast"),
+                one_of(broadcast, list(Broadcast), "broadcast"),
                 one_of(dtype, INDICES if broadcast == "index" else FLOATS, "operand dtype"),
             )
             for name, broadcast, dtype in parts["operands"]
@@ -132,7 +136,7 @@ class Reader:
         require(sorted(order) == list(range(len(order))), f"{output.name}'s order is no permutation")
         require(0 <= like < len(self.operands), f"{output.name} is laid out like an operand that is not there")
         require(all(type(flag) is bool for flag in output.spans or ()), f"{output.name}'s spans are not flags")
-        require(output.node.step not in ("table", "look_up", "index"), f"{output.name} is a table or an index")
+        require(kind_of(output.node) not in ("table", "look_up", "index"), f"{output.name} is a table or an index")
         require(output.second in (None, True), f"{output.name}'s part is no flag")
         require(output.extent in ("element", "block") or not output.node.is_wide, f"{output.name} is too wide")
         check_blocks(output, self.is_gradient)
@@ -141,11 +145,13 @@ class Reader:
 
 def checked_groups(formula: Formula) -> Formula:
     require(type(formula.groups) is int and formula.groups > 0, f"it has {formula.groups!r} groups")
-    require(any(each.step == "element" for each in formula.operands), "no operand gives its groups a shape")
+    require(any(each.is_full_size for each in formula.operands), "no operand gives its groups a shape")
     for each in (*formula.operands, *formula.expanded.nodes):
-        step = STEPS.get(each.step)
-        has_columns = step.positional or step.moves or step.merge == "max" if step else each.step in BROADCASTS[3:]
-        require(not has_columns, f"a formula over groups has no {each.step}")
+        step = STEPS.get(each.op)
+        has_columns = (
+            step.positional or step.moves or step.merge == "max" if step else kind_of(each) in ("table", "index")
+        )
+        require(not has_columns, f"a formula over groups has no {kind_of(each)}")
     for output in formula.outputs:
         is_plain = output.dtype in FLOATS and output.extent in EXTENTS[: 2 if output.spans is None else 1]
         require(is_plain and not output.second, f"a formula over groups cannot give {output.name}")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..formula.definition import Formula, Output
+from ..formula.graph import Broadcast
 from ..formula.text import from_text, to_text
 from ..torch_private import add_batch_axis, remove_batch_axis
 from .groups import grouped_allocation, grouped_shape
@@ -42,7 +43,9 @@ def as_more_samples(
     ]
     full = grouped_shape(formula, [each.shape[1:] for each in moved])
     merged = [
-        (tensor.reshape(size, -1, full[1]).expand(-1, full[0], -1) if each.step == "column" else tensor).flatten(0, 1)
+        (
+            tensor.reshape(size, -1, full[1]).expand(-1, full[0], -1) if each.broadcast is Broadcast.COLUMN else tensor
+        ).flatten(0, 1)
         for each, tensor in zip(formula.operands, moved, strict=True)
     ]
     outputs = [
@@ -67,7 +70,7 @@ def evaluate_batch(
         return as_more_samples(size, axes, operands, dependent_launch, formula, numbers)
     rank = max(tensor.dim() - (axis is not None) for tensor, axis in zip(operands, axes, strict=True))
     for each, tensor, axis in zip(formula.operands, operands, axes, strict=True):
-        if axis is not None or each.step == "element":
+        if axis is not None or each.is_full_size:
             tensor = tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
             tensor = tensor.view(size, *[1] * (rank + 1 - tensor.dim()), *tensor.shape[1:])
         moved.append(tensor)

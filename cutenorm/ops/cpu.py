@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..formula.definition import Formula, Output
 from ..formula.dtypes import FP4, QUANT_MAX
-from ..formula.graph import Node
+from ..formula.graph import Broadcast, Node
 from ..formula.scales import TILE_BLOCKS, TILE_ROWS
 from ..formula.steps import STEPS
 
@@ -16,7 +16,9 @@ def node_values(formula: Formula, inputs: Sequence[Tensor], numbers: Sequence[fl
     dtype = getattr(torch, formula.working_dtype)
     # Contiguous, so that torch sums a row in the same order whatever its strides.
     pairs = zip(formula.operands, inputs, strict=True)
-    values = {each: tensor if each.step == "index" else tensor.to(dtype).contiguous() for each, tensor in pairs}
+    values = {
+        each: tensor if each.broadcast is Broadcast.INDEX else tensor.to(dtype).contiguous() for each, tensor in pairs
+    }
     constants = dict(zip(formula.numbers, numbers, strict=True))
     for each in formula.nodes:
         if each in values:
@@ -25,9 +27,9 @@ def node_values(formula: Formula, inputs: Sequence[Tensor], numbers: Sequence[fl
             number = constants[each] if each in constants else float(each.name or 1 / width)
             values[each] = torch.tensor(number, dtype=dtype, device="cpu")
             continue
-        arguments, form = [values[source] for source in each.inputs], STEPS[each.step].torch
+        arguments, form = [values[source] for source in each.inputs], STEPS[each.op].torch
         assert form is not None
-        if each.reduces or STEPS[each.step].positional:
+        if each.reduces or STEPS[each.op].positional:
             arguments[0] = arguments[0].expand(*arguments[0].shape[:-1], width)
         values[each] = form(*arguments, *(getattr(torch, name) for name in filter(None, [each.dtype])))
     return values

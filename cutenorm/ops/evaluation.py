@@ -13,7 +13,7 @@ from torch import Tensor
 from ..formula.analysis import widest_block
 from ..formula.definition import Formula, Output, Part
 from ..formula.dtypes import FP4
-from ..formula.graph import Node
+from ..formula.graph import Broadcast, Node
 from ..formula.pairing import WIDEST_ROTATED, Pairing
 from ..formula.scales import scales_shape
 from ..formula.steps import STEPS
@@ -57,20 +57,22 @@ def element_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
     if formula.groups:
         return grouped_shape(formula, shapes)
     named = list(zip(formula.operands, shapes, strict=False))
-    first, full = next(((each.name, shape) for each, shape in named if each.step == "element"), ("the result", None))
+    first, full = next(((each.name, shape) for each, shape in named if each.is_full_size), ("the result", None))
     if full is None:
-        axes = zip_longest(*(shape[::-1] for each, shape in named if each.step != "table"), fillvalue=1)
+        axes = zip_longest(
+            *(shape[::-1] for each, shape in named if each.broadcast is not Broadcast.TABLE), fillvalue=1
+        )
         full = [next((size for size in sizes if not is_one(size)), 1) for sizes in axes][::-1]
     if len(full) == 0:
         raise ShapeError(f"{first} must have at least one axis")
     if not isinstance(full[-1], torch.SymInt) and full[-1] > MAX_WIDTH:
         raise ShapeError(f"{first} has rows of {full[-1]} elements, and the limit is {MAX_WIDTH}")
     for each, shape in named:
-        if each.step == "element":
+        if each.is_full_size:
             check_shape(each.name, shape, first, full)
-        elif each.step == "column":
+        elif each.broadcast is Broadcast.COLUMN:
             check_broadcasts(each.name, shape, first, full)
-        elif each.step != "table" and not broadcasts(shape, (*full[:-1], 1)):
+        elif each.broadcast is not Broadcast.TABLE and not broadcasts(shape, (*full[:-1], 1)):
             raise ShapeError(f"{each.name} has shape {tuple(shape)}, not one number for each row of {tuple(full)}")
     check_rotations(formula, dict(named), first, full)
     return full
@@ -81,12 +83,12 @@ def is_empty(shape: Shape) -> bool:
 
 
 def check_rotations(formula: Formula, shapes: Mapping[Node, Shape], name: str, full: Shape) -> None:
-    for step in (each for each in formula.nodes if each.inputs and STEPS[each.step].moves):
+    for step in (each for each in formula.nodes if each.inputs and STEPS[each.op].moves):
         if full[-1] > WIDEST_ROTATED:
             raise ShapeError(f"{name} has rows of {full[-1]} elements, and those that rotate at most {WIDEST_ROTATED}")
-        if full[-1] % Pairing.of(step).head or (step.step == "angles" and full[-1] != int(float(step.inputs[1].name))):
+        if full[-1] % Pairing.of(step).head or (step.op == "angles" and full[-1] != int(float(step.inputs[1].name))):
             raise ShapeError(f"{name} has rows of {full[-1]} elements, which are not the ones that its rotation is for")
-        if step.step == "angles":
+        if step.op == "angles":
             table, *index = step.inputs[0].inputs or step.inputs[:1]
             shape, width = tuple(shapes[table]), int(float(step.inputs[2].name))
             has_rows = not index or (len(shape) > 1 and shape[-2] != 0)
@@ -116,7 +118,7 @@ def allocation_for(output: Output, formula: Formula, full: Shape) -> Allocation:
         return Allocation(scales_shape(full, output.block_size, output.swizzled), dtype, order=order)
     if output.dtype == FP4:
         return Allocation((*leading, width // 2), dtype)
-    alike = output.like is not None and output.extent == formula.operands[output.like].step == "element"
+    alike = output.like is not None and output.extent == "element" and formula.operands[output.like].is_full_size
     return Allocation(shape, dtype, output.like if alike and not output.order else None, output.order)
 
 
@@ -133,9 +135,7 @@ class Evaluation(Operation):
 
     def may_overwrite(self, index: int) -> bool:
         return (
-            not self.formula.groups
-            and index < len(self.formula.operands)
-            and self.formula.operands[index].step == "element"
+            not self.formula.groups and index < len(self.formula.operands) and self.formula.operands[index].is_full_size
         )
 
     def check_dtypes(self, tensors: Sequence[Tensor]) -> None:

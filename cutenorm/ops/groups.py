@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..formula.definition import Formula, Output
+from ..formula.graph import Broadcast
 from ..planning.operation import Allocation, Shape
 from . import cpu
 from .checks import ShapeError, broadcasts, check_shape, same_shape
@@ -19,7 +20,7 @@ MOST_CHANNELS = 2**24
 
 def grouped_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
     named, groups = list(zip(formula.operands, shapes, strict=False)), formula.groups or 1
-    first, full = next((each.name, shape) for each, shape in named if each.step == "element")
+    first, full = next((each.name, shape) for each, shape in named if each.is_full_size)
     if len(full) < 2:
         raise ShapeError(f"{first} must be (N, C, ...), but its shape is {tuple(full)}")
     if full[1] % groups:
@@ -27,9 +28,9 @@ def grouped_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
     if full[1] > MOST_CHANNELS:
         raise ShapeError(f"{first} has {full[1]} channels, and the limit is {MOST_CHANNELS}")
     for each, shape in named:
-        if each.step == "element":
+        if each.is_full_size:
             check_shape(each.name, shape, first, full)
-        elif each.step == "row":
+        elif each.broadcast is Broadcast.ROW:
             check_shape(each.name, shape, "a statistic", (full[0], groups))
         elif not (same_shape(shape, full[1:2]) or is_per_sample(shape, full)):
             raise ShapeError(
@@ -53,7 +54,7 @@ def grouped_allocation(output: Output, formula: Formula, full: Shape) -> Allocat
         return Allocation([full[0] if output.spans[0] else 1, full[1], *[1] * (len(output.spans) - 2)], dtype)
     if len(output.order or full) != len(full):
         raise ShapeError(f"{output.name} was laid out for another number of axes than {len(full)}")
-    alike = output.like is not None and formula.operands[output.like].step == "element" and not output.order
+    alike = output.like is not None and formula.operands[output.like].is_full_size and not output.order
     return Allocation(full, dtype, output.like if alike else None, output.order)
 
 
@@ -66,12 +67,12 @@ def evaluate_groups(
             target.zero_()
         return
 
-    def as_rows(tensor: Tensor, broadcast: str) -> Tensor:
-        if broadcast == "column":
+    def as_rows(tensor: Tensor, broadcast: Broadcast | None) -> Tensor:
+        if broadcast is Broadcast.COLUMN:
             tensor = tensor.reshape(-1, channels, 1).expand(-1, -1, pixels)
         return tensor.reshape(len(tensor), groups, -1)
 
-    rows = [as_rows(tensor, each.step) for each, tensor in zip(formula.operands, inputs, strict=True)]
+    rows = [as_rows(tensor, each.broadcast) for each, tensor in zip(formula.operands, inputs, strict=True)]
     width = channels // groups * pixels
     with torch.autocast("cpu", enabled=False):
         values = cpu.node_values(formula.expanded, rows, numbers, width)

@@ -16,8 +16,8 @@ def chosen_layouts(
 ) -> tuple[list[Any], list[tuple[Any, Order | None]]]:
     """Returns the operands in memory, and each example of a result with the order that it gets in place of its own.
 
-    The kernels take any strides, so nothing that is in memory already is copied. Whatever lay as the first stream does
-    in eager torch lies as it does here.
+    The kernels take any strides, so nothing that is in memory already is copied. Whatever lay as the first full-size
+    operand does in eager torch lies as it does here.
     """
     graph = parts.V.graph
     examples = [node.meta["val"] for node in graph.current_node.args[0]]
@@ -32,9 +32,9 @@ def chosen_layouts(
         sizes = parts.convert_shape_to_inductor(example.shape)
         return [axis for axis in sorted(range(len(order)), key=order.__getitem__) if sizes[axis] != 1]
 
-    streams = [index for index, each in enumerate(formula.operands) if each.step == "element"]
-    fixed = [at for at in streams if is_fixed(operands[at]) and 0 not in operands[at].get_stride()[1:]]
-    lead, order = examples[(fixed or streams or [0])[0]], None
+    full_size = [index for index, each in enumerate(formula.operands) if each.is_full_size]
+    fixed = [at for at in full_size if is_fixed(operands[at]) and 0 not in operands[at].get_stride()[1:]]
+    lead, order = examples[(fixed or full_size or [0])[0]], None
     if fixed and len(formula.parts) == 1:
         order = order_of(operands[fixed[0]].get_stride())
     elif formula.groups and graph.layout_opt and lead.dim() == len(CHANNELS_LAST_ORDER):
@@ -51,12 +51,12 @@ def chosen_layouts(
         operand, example = operands[index], examples[index]
         if is_fixed(operand):
             return operand
-        if index not in streams:
+        if index not in full_size:
             operand.realize()  # Otherwise each view of it is copied, such as every layer's view of a rotary table.
         elif wanted := new_order(example):
             return parts.ExternKernel.require_stride_order(operand, wanted)
         return parts.ExternKernel.require_exact_strides(operand, parts.convert_shape_to_inductor(example.stride()))
 
-    is_stream = [each.extent == "element" and each.spans is None and each.dtype != FP4 for each in formula.outputs]
-    placed = [(each, new_order(each) if flag else None) for each, flag in zip(results, is_stream, strict=True)]
+    is_full_size = [each.extent == "element" and each.spans is None and each.dtype != FP4 for each in formula.outputs]
+    placed = [(each, new_order(each) if flag else None) for each, flag in zip(results, is_full_size, strict=True)]
     return [*map(in_memory, range(len(operands)))], placed

@@ -12,6 +12,7 @@ from torch.distributed.tensor.experimental import register_sharding
 
 from ..formula.analysis import looked_up
 from ..formula.definition import Formula, Output
+from ..formula.graph import Broadcast
 from ..formula.text import from_text
 from .library import REQUEST, library, ops
 
@@ -56,7 +57,7 @@ def by_samples(formula: Formula, operands: list[Any]) -> Strategy:
         for each in formula.outputs
     ]
     return padded(outputs), [
-        Replicate() if each.step == "column" and (operand.ndim == 1 or operand.shape[0] == 1) else Shard(0)
+        Replicate() if each.broadcast is Broadcast.COLUMN and (operand.ndim == 1 or operand.shape[0] == 1) else Shard(0)
         for each, operand in zip(formula.operands, operands, strict=True)
     ]
 

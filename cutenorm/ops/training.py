@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..formula.definition import Formula
 from ..formula.gradient import Wanted, derive
+from ..formula.graph import Broadcast
 from ..formula.text import to_text
 from .checks import is_one
 from .evaluation import WHERE_IT_PAYS, Evaluation, evaluation
@@ -30,7 +31,7 @@ class GradientCall(NamedTuple):
 
 def refuse_table_gradients(formula: Formula, needed: Sequence[bool]) -> None:
     for each, flag in zip(formula.operands, needed, strict=True):
-        if flag and each.step == "table":
+        if flag and each.broadcast is Broadcast.TABLE:
             raise ValueError(f"{each.name} requires a gradient, and a rotation's table gets none; detach it")
 
 
@@ -63,9 +64,9 @@ def training_of(operation: Evaluation, tensors: Sequence[Tensor], every_operand:
     refuse_table_gradients(operation.formula, [tensor.requires_grad for tensor in tensors])
     wanted = [
         None
-        if each.step in ("table", "index") or not (every_operand or tensor.requires_grad)
+        if each.broadcast in (Broadcast.TABLE, Broadcast.INDEX) or not (every_operand or tensor.requires_grad)
         else ()
-        if each.step == "element"
+        if each.is_full_size
         else tuple([not is_one(size) for size in tensor.shape])
         for each, tensor in zip(operation.formula.operands, tensors, strict=True)
     ]

@@ -19,7 +19,7 @@ from .direct_path import is_plain_call, needs_autograd
 from .library import define, library, ops, prepare_for_tracing
 
 
-class MatrixSwap(Operation):
+class Transposition(Operation):
     input_names, output_names, checks_overlap = ("x",), ("y",), False  # Only Inductor gives it a destination.
 
     def check_dtypes(self, tensors: Sequence[Tensor]) -> None:
@@ -39,7 +39,7 @@ class MatrixSwap(Operation):
         return transpose_schedule(tensors[0], device)
 
 
-OPERATION = MatrixSwap()
+OPERATION = Transposition()
 
 
 class Transpose(Function):

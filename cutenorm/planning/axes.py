@@ -45,7 +45,7 @@ class View:
 
     operand: Operand  # Its access is set only where it does not follow from the strides.
     strides: tuple[int, ...]
-    step: int = 0  # This is the stride between the elements of a row.
+    column_stride: int = 0  # This is the stride between the elements of a row.
     misalignment: int = 0
     span: int = 0
     # This is the stride between a looked-up table's rows; for swizzled scales, a matrix's rows with padding.
@@ -102,10 +102,10 @@ class MergedAxes:
     def of(
         shape: Sequence[int], views: Sequence[View], segments: Sequence[int] = (), reorder: bool = True
     ) -> "MergedAxes":
-        """Orders the axes as the first stream lies in memory, `segments` first, and merges them where all views can."""
+        """Sorts the axes in the first full-size operand's memory order, `segments` first, and merges those that can."""
         axes = [axis for axis, size in enumerate(shape) if size != 1]
         if reorder and len(axes) > 1:
-            leader = min(views, key=lambda view: view.operand.role is not Role.STREAM)
+            leader = min(views, key=lambda view: view.operand.role is not Role.FULL_SIZE)
             axes.sort(key=lambda axis: (axis not in segments, -(leader.strides[axis] or math.inf)))
         # Each has a size, the axis that gives the strides, and whether it is a segment axis.
         merged: list[tuple[int, int, bool]] = []
@@ -142,20 +142,20 @@ class MergedAxes:
         if role in (Role.SUM, Role.SIDE) or view.operand.access is Access.SCALAR:
             return view.operand.access
         if role is Role.PACKED:
-            is_dense = view.step == itemsize and view.is_aligned(vector_size // 2, *view.strides)
+            is_dense = view.column_stride == itemsize and view.is_aligned(vector_size // 2, *view.strides)
             return Access.VECTOR if is_dense else Access.STRIDED
-        if view.step == itemsize:
+        if view.column_stride == itemsize:
             if view.is_aligned(min(vector_size * itemsize, VECTOR_BYTES), *view.strides):
                 return Access.VECTOR
-            return Access.SHIFTED if width >= NARROWEST_SHIFTED and role is Role.STREAM else Access.STRIDED
-        if width > 1 and role is Role.STREAM and view.step and view.strides[-1] == itemsize:
+            return Access.SHIFTED if width >= NARROWEST_SHIFTED and role is Role.FULL_SIZE else Access.STRIDED
+        if width > 1 and role is Role.FULL_SIZE and view.column_stride and view.strides[-1] == itemsize:
             return Access.COLUMN_MAJOR
         return Access.STRIDED
 
     def longest_run(self, view: View) -> int:
         itemsize = view.operand.itemsize
         for size in (16, 8, 4) if itemsize > 1 else ():
-            if view.is_aligned(size, view.step, self.sizes[-1] * itemsize, *view.strides[:-1]):
+            if view.is_aligned(size, view.column_stride, self.sizes[-1] * itemsize, *view.strides[:-1]):
                 return size // itemsize
         return 1
 
@@ -179,6 +179,6 @@ class MergedAxes:
         for view in self.views:
             name = view.operand.name
             values |= {f"{name}_stride{axis}": stride for axis, stride in enumerate(view.strides)}
-            values |= {f"{name}_step": view.step, f"{name}_span": view.span}
+            values |= {f"{name}_column_stride": view.column_stride, f"{name}_span": view.span}
             values |= {f"{name}_pitch": view.pitch, f"{name}_count": view.count}
         return values

@@ -22,16 +22,20 @@ Planner = Callable[[Formula, Sequence[Strided], Sequence[int], Mapping[str, floa
 def matrices(view: View, shape: Sequence[int]) -> Strided | None:
     """Returns a column-major operand as (..., width, rows), or None for any other operand."""
     itemsize = view.operand.itemsize
-    if view.operand.role is not Role.STREAM or view.step in (0, itemsize):
+    if view.operand.role is not Role.FULL_SIZE or view.column_stride in (0, itemsize):
         return None
     axes = MergedAxes.of(shape[:-1], [view])
     (*batch, rows), (*strides, innermost) = axes.sizes, axes.views[0].strides
     if innermost != itemsize or rows < FEWEST_TILE_ROWS:
         return None
-    is_dense = view.step == rows * itemsize and strides in ([], [view.step * shape[-1]]) and not view.misalignment
+    is_dense = (
+        view.column_stride == rows * itemsize
+        and strides in ([], [view.column_stride * shape[-1]])
+        and not view.misalignment
+    )
     if view.operand.written and not is_dense:
         return None
-    in_elements = tuple(stride // itemsize for stride in (*strides, view.step, itemsize))
+    in_elements = tuple(stride // itemsize for stride in (*strides, view.column_stride, itemsize))
     return Strided((*batch, shape[-1], rows), in_elements, itemsize, view.misalignment)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
-from ..formula.analysis import exchanges
+from ..formula.analysis import reduction_rounds
 from ..formula.definition import Formula
+from ..formula.graph import Broadcast
 from ..formula.steps import STEPS
 from ..formula.text import to_text
 from ..specs.groups import SHORTENED_RUN, GroupSpec, ShortenSpec, SlabTiling, state_pitch
@@ -19,12 +20,15 @@ from .axes import MergedAxes, Strided, View
 from .device import Device
 from .launches import MOST_SHORT_ROWS, Launch, Schedule, Sum
 
-ROLES = {"element": Role.STREAM, "column": Role.PARAMETER, "row": Role.SIDE}
+ROLES = {Broadcast.ELEMENT: Role.FULL_SIZE, Broadcast.COLUMN: Role.PARAMETER, Broadcast.ROW: Role.SIDE}
 
 
 def operands_of(formula: Formula) -> list[Operand]:
-    read = [Operand(each.name, str(each.dtype), ROLES[each.step], Access.STRIDED) for each in formula.operands]
-    roles = [ROLES[each.extent] if each.spans is None else Role.SUM for each in formula.outputs]
+    read = [
+        Operand(each.name, str(each.dtype), ROLES[Broadcast(each.broadcast)], Access.STRIDED)
+        for each in formula.operands
+    ]
+    roles = [ROLES[Broadcast(each.extent)] if each.spans is None else Role.SUM for each in formula.outputs]
     return read + [
         Operand(each.name, each.dtype, role, Access.STRIDED, written=True)
         for each, role in zip(formula.outputs, roles, strict=True)
@@ -42,13 +46,13 @@ def byte_strides(tensor: Strided) -> list[int]:
     return [0] * (2 - len(strides)) + strides
 
 
-def stream_access(view: View, sample_stride: int, axes: MergedAxes, sample: Sample, tiling: SlabTiling) -> Access:
+def full_size_access(view: View, sample_stride: int, axes: MergedAxes, sample: Sample, tiling: SlabTiling) -> Access:
     itemsize, size, (*outer, innermost) = view.operand.itemsize, tiling.vector_size, view.strides
     if tiling.vectors_along == "channels":
         whole = tiling.channels % size == 0 and (tiling.channels >= sample.group_size or sample.group_size % size == 0)
-        dense, others = whole and view.step == itemsize, innermost
+        dense, others = whole and view.column_stride == itemsize, innermost
     else:
-        dense, others = innermost == itemsize and axes.sizes[-1] % size == 0, view.step
+        dense, others = innermost == itemsize and axes.sizes[-1] % size == 0, view.column_stride
     aligned = dense and view.is_aligned(min(size * itemsize, VECTOR_BYTES), sample_stride, others, *outer)
     return Access.VECTOR if aligned else Access.STRIDED
 
@@ -61,11 +65,11 @@ def group_schedule(
         [*map(byte_strides, tensors)],
         (shape[0], int(shape[1])),
     )
-    streams = [index for index, each in enumerate(operands) if each.role is Role.STREAM]
-    views = [View(operands[at], tuple(strides[at][2:]), strides[at][1], tensors[at].misalignment) for at in streams]
+    full_size = [index for index, each in enumerate(operands) if each.role is Role.FULL_SIZE]
+    views = [View(operands[at], tuple(strides[at][2:]), strides[at][1], tensors[at].misalignment) for at in full_size]
     axes, read = MergedAxes.of(shape[2:], views), [view.operand for view in views if not view.operand.written]
     first = axes.views[0]
-    channels_last = bool(axes.rows == 1 or (channels > 1 and first.step < first.strides[-1]))
+    channels_last = bool(axes.rows == 1 or (channels > 1 and first.column_stride < first.strides[-1]))
     sample = Sample(
         channels,
         formula.groups or 1,
@@ -73,31 +77,30 @@ def group_schedule(
         read[0].dtype,
         channels_last,
         element_bytes=sum(each.itemsize for each in read),
-        streams=len(read),
+        inputs=len(read),
         parameters=sum(each.role is Role.PARAMETER for each in operands),
         is_gradient=formula.is_gradient,
-        rounds=any(each.step == "round" and each.is_wide for each in formula.nodes),
+        rounds=any(each.op == "round" and each.is_wide for each in formula.nodes),
         steps=sum(each.is_wide for each in formula.nodes if each.inputs),
         is_tuned=device.target.is_tuned,
     )
 
     def spec_for(tiling: SlabTiling, passes: Sequence[int]) -> GroupSpec:
         placed, tiling = list(operands), group_tuning.for_batch(tiling, sample, samples)
-        for at, view in zip(streams, axes.views, strict=True):
-            access = stream_access(view, strides[at][0], axes, sample, tiling)
+        for at, view in zip(full_size, axes.views, strict=True):
+            access = full_size_access(view, strides[at][0], axes, sample, tiling)
             placed[at] = replace(operands[at], access=access, axes=len(axes.sizes))
         is_long = bool(sample.pixels > MOST_SHORT_ROWS)
         pixel = channels if tiling.vectors_along == "channels" else 1
-        vectors = [view for at, view in zip(streams, axes.views, strict=True) if placed[at].access is Access.VECTOR]
+        vectors = [view for at, view in zip(full_size, axes.views, strict=True) if placed[at].access is Access.VECTOR]
         dense = all(view.strides == (pixel * view.operand.itemsize,) for view in vectors)
-        return GroupSpec(
-            channels, to_text(formula), tuple(placed), tiling, tuple(passes), dense, len(axes.sizes), is_long
-        )
+        spec = GroupSpec(to_text(formula), tuple(placed), channels, tiling, tuple(passes), dense)
+        return replace(spec, axes=len(axes.sizes), long_indices=is_long)
 
     values = {**values, **axes.values(), "pixels": sample.pixels, "per_column": 1 / (sample.group_size * sample.pixels)}
     for operand, own in zip(operands, strides, strict=True):
-        values |= {f"{operand.name}_sample": own[0], f"{operand.name}_step": own[1]}
-    passes, tiling = range(len(exchanges(formula)) + 1), group_tuning.on_chip_tiling(sample, device.target)
+        values |= {f"{operand.name}_sample": own[0], f"{operand.name}_column_stride": own[1]}
+    passes, tiling = range(len(reduction_rounds(formula)) + 1), group_tuning.on_chip_tiling(sample, device.target)
     schedule = tiling and len(passes) > 1 and on_chip(spec_for(tiling, passes), sample, samples, values, device)
     if not schedule:
         for tiling in group_tuning.spread_tilings(sample, device.target):
@@ -114,12 +117,12 @@ def on_chip(
     """Plans the one launch for slabs that fit on the chip. Each block of a cluster takes one run of the pixels."""
     tiling = spec.tiling
     steps = ceil_div(sample.pixels, tiling.cluster * tiling.step_pixels)
-    needed = spec.shared_bytes + steps * spec.stash_bytes
+    needed = spec.shared_bytes + steps * spec.buffer_bytes
     if needed > device.target.shared_memory:
         return None
-    span, turn = steps * tiling.step_pixels, tiling.batch * tiling.step_pixels
-    own = {"splits": tiling.cluster, "turns": ceil_div(steps, tiling.batch), "read_length": 0, "written_length": 0}
-    own |= {"split_pixels": span, "span": span, "turn_pixels": turn}
+    span, iteration = steps * tiling.step_pixels, tiling.batch * tiling.step_pixels
+    own = {"splits": tiling.cluster, "iterations": ceil_div(steps, tiling.batch), "read_length": 0, "written_length": 0}
+    own |= {"split_pixels": span, "span": span, "iteration_pixels": iteration}
     variant = device.pick([Variant(spec, device.target)])
     grid = (samples * spec.slabs * tiling.cluster, 1)
     return Schedule([Launch(variant, grid, range(len(spec.operands)), {**values, **own}, needed)])
@@ -136,8 +139,13 @@ def spread(
     run, splits = tiling.batch * tiling.step_pixels, group_tuning.splits_of(sample, tiling, spec.slabs)
     length, lists = splits * spec.parts, samples * spec.groups
     runs = ceil_div(length, SHORTENED_RUN) if length * spec.slab_groups > group_tuning.MOST_STATES else 0
-    own = {"splits": splits, "turns": ceil_div(sample.pixels, splits * run), "span": sample.pixels}
-    own |= {"split_pixels": run, "turn_pixels": splits * run, "written_length": length, "read_length": runs or length}
+    own = {"splits": splits, "iterations": ceil_div(sample.pixels, splits * run), "span": sample.pixels}
+    own |= {
+        "split_pixels": run,
+        "iteration_pixels": splits * run,
+        "written_length": length,
+        "read_length": runs or length,
+    }
     launches, workspaces, earlier = [], list[int](), list[int]()
     # A pass that starts early would crowd onto the idle SMs: 128 blocks took 251 us so, and 171 with one on each.
     is_sparse = sample.is_gradient and samples * spec.slabs * splits < device.multiprocessors
@@ -156,7 +164,7 @@ def spread(
             Launch(device.pick([Variant(each, device.target)]), grid, tensors, {**values, **own}, shared_memory)
         )
         if written and runs:
-            shorten = ShortenSpec(STEPS[reductions[0].step].merge == "moments", state_pitch(reductions))
+            shorten = ShortenSpec(STEPS[reductions[0].op].merge == "moments", state_pitch(reductions))
             written.append(workspace(lists * runs * shorten.pitch))
             variant = device.pick([Variant(shorten, device.target)])
             launches.append(Launch(variant, (lists * runs, 1), written, {"length": length, "runs": runs}))
@@ -176,9 +184,8 @@ def with_sums(
     for at, output in enumerate(formula.outputs, len(formula.operands)):
         if output.spans is not None:
             rows = math.prod(tensors[at].shape) // channels
-            sums.append(
-                Sum(len(tensors) + len(workspaces), at, output.dtype, rows, partial_rows // rows, channels, pitch)
-            )
+            workspace, count = len(tensors) + len(workspaces), partial_rows // rows
+            sums.append(Sum(workspace, at, output.dtype, rows=rows, count=count, width=channels, pitch=pitch))
             workspaces.append(partial_rows * pitch)
     moved = {each.output: each.workspace for each in sums}
     launches = [replace(each, tensors=[moved.get(at, at) for at in each.tensors]) for each in schedule.launches]

@@ -7,9 +7,10 @@ from .. import tuning
 from ..formula.analysis import looked_up, pairings, row_dtype
 from ..formula.definition import Formula
 from ..formula.dtypes import FP4
+from ..formula.graph import Broadcast
 from ..formula.text import to_text
 from ..specs.rows import VECTOR_BYTES, Access, NormSpec, Operand, Role, TransposeSpec
-from ..specs.tiling import Tiling, Variant, ceil_div, transpose_lead, transpose_side, vector_size_of
+from ..specs.tiling import ForwardTiling, Tiling, Variant, ceil_div, transpose_lead, transpose_side, vector_size_of
 from ..tuning.occupancy import block_limit, limiting_shared_memory
 from .axes import MergedAxes, Strided, View
 from .device import Device
@@ -67,7 +68,7 @@ class Schedule:
 def views_of(formula: Formula, tensors: Sequence[Strided], shape: Sequence[int]) -> list[View]:
     """Describes each of a formula's tensors as rows.
 
-    A parameter or a sum that has an element for each of several rows is streamed, like the rows themselves.
+    A parameter or a sum that has an element for each of several rows is read in full, like the rows themselves.
     """
     several_rows = any(size != 1 for size in shape[:-1])
 
@@ -77,15 +78,15 @@ def views_of(formula: Formula, tensors: Sequence[Strided], shape: Sequence[int])
 
     operands = []
     for each, tensor in zip(formula.operands, tensors, strict=False):
-        role = Role.STREAM if each.step == "element" or spans_all_rows(tensor) else Role.PARAMETER
+        role = Role.FULL_SIZE if each.is_full_size or spans_all_rows(tensor) else Role.PARAMETER
         varies = role is Role.PARAMETER and pairings(formula) and any(size != 1 for size in tensor.shape[:-1])
-        role = Role.TABLE if each.step in ("table", "index") or varies else role
+        role = Role.TABLE if each.broadcast in (Broadcast.TABLE, Broadcast.INDEX) or varies else role
         access = Access.STRIDED if each.is_wide else Access.SCALAR
-        role = Role.SIDE if each.step == "row" else role
+        role = Role.SIDE if each.broadcast is Broadcast.ROW else role
         operands.append(Operand(each.name, str(each.dtype), role, access, looked_up=each in looked_up(formula)))
     views = [View.of(operand, tensor, len(shape)) for operand, tensor in zip(operands, tensors, strict=False)]
     for output, tensor in zip(formula.outputs, tensors[len(operands) :], strict=True):
-        role = Role.PACKED if output.dtype == FP4 else Role.STREAM if output.extent == "element" else Role.SIDE
+        role = Role.PACKED if output.dtype == FP4 else Role.FULL_SIZE if output.extent == "element" else Role.SIDE
         access = Access.STRIDED if output.extent in ("element", "block") else Access.SCALAR
         if output.spans is not None and not spans_all_rows(tensor):
             role = Role.SUM
@@ -100,14 +101,14 @@ def views_of(formula: Formula, tensors: Sequence[Strided], shape: Sequence[int])
 def norm_variant(formula: Formula, width: int, axes: MergedAxes, device: Device) -> tuple[Variant, Tiling, MergedAxes]:
     """Picks among the exact variant, one that needs less shared memory, and the general one."""
     backward = formula.is_gradient
-    base = NormSpec("backward" if backward else "forward", width, row_dtype(formula), to_text(formula))
+    base = NormSpec(to_text(formula), (), "backward" if backward else "forward", width, row_dtype(formula))
     few_rows = (
         tuning.has_short_segments(axes.segments, axes.rows, width)
         if backward
         else tuning.has_few_rows(axes.rows, width)
     )
     single = {output.name for output in formula.outputs if output.extent == "one"}
-    columns = {each.name for each in formula.operands if each.step == "column"}
+    columns = {each.name for each in formula.operands if each.broadcast is Broadcast.COLUMN}
 
     def candidate(axes: MergedAxes, accesses: Sequence[Access], general: bool) -> Variant:
         operands = []
@@ -144,6 +145,7 @@ def forward_schedule(
     blocks = ceil_div(axes.rows, tiling.tile_rows) * tiling.cluster
     limit = fitting = ceil_div(device.resident_clusters(variant) * tiling.cluster, device.multiprocessors)
     if device.target.throttled:
+        assert isinstance(tiling, ForwardTiling)
         limit = int(block_limit(tiling, blocks, fitting, device.multiprocessors))
     shared_memory = limiting_shared_memory(limit, device.target) if limit < fitting else 0
     values = {**axes.values(), **values, "first_wave": device.resident_clusters(variant, shared_memory)}
@@ -154,10 +156,12 @@ def forward_schedule(
 def transpose_schedule(x: Strided, device: Device) -> Schedule:
     """Plans the transpose of x into a contiguous target."""
     *batch, height, width = x.shape
-    view, size = View.of(Operand("x", "int8", Role.STREAM, Access.STRIDED), x, len(x.shape)), x.itemsize
+    view, size = View.of(Operand("x", "int8", Role.FULL_SIZE, Access.STRIDED), x, len(x.shape)), x.itemsize
     row_stride = view.strides[-1]
     axes = MergedAxes.of(batch, [replace(view, strides=view.strides[:-1])], reorder=False)
-    aligned = bool(view.step == size) and view.is_aligned(VECTOR_BYTES, *view.strides, height * size, width * size)
+    aligned = bool(view.column_stride == size) and view.is_aligned(
+        VECTOR_BYTES, *view.strides, height * size, width * size
+    )
     fastest = Variant(TransposeSpec(size, aligned, len(axes.sizes)), device.target)
     padded = axes.padded(GENERAL_AXES)
     variant = device.pick([fastest, Variant(TransposeSpec(size, False, len(padded.sizes)), device.target)])

@@ -15,7 +15,7 @@ from .device import Device
 from .launches import Launch, Schedule, Sum, norm_variant, views_of
 from .symbolic import larger, smaller, unguarded
 
-MANY_STREAMS = 5
+MANY_TENSORS = 5
 
 
 def leading_sizes(tensor: Strided, rank: int) -> tuple[int, ...]:
@@ -64,7 +64,7 @@ def backward_schedule(
     most_splits = larger(1, resident // axes.segments)
     splits, time = smaller(most_splits, tiles), 0.0
     if axes.segments <= resident:  # A later wave would have the DRAM to itself.
-        many = axes.segment_axes > 0 or sum(view.operand.role is Role.STREAM for view in views) >= MANY_STREAMS
+        many = axes.segment_axes > 0 or sum(view.operand.role is Role.FULL_SIZE for view in views) >= MANY_TENSORS
         time = least_nanoseconds(traffic(tensors[:inputs]), traffic(tensors[inputs:]), many, device.memory)
     values = {**axes.values(), **values, "tile_nanoseconds": time and time / tiles}
 
@@ -76,10 +76,12 @@ def backward_schedule(
         for axis in range(axes.segment_axes):
             values[f"{operand.name}_stride{axis}"] *= 4 * pitch * per_block * splits
         addresses[index] = len(tensors) + len(workspaces)
-        # One size for every row count, so peak memory is predictable. Rows that are streamed could make that gigabytes.
+        # One size for every row count, so peak memory is predictable. Rows that are reread could make that gigabytes.
         workspaces.append(axes.segments * (most_splits if tiling.column_tiles == 1 else splits) * (pitch * per_block))
         count, dtype = axes.segments // rows * splits * per_block, formula.outputs[index - inputs].dtype
-        sums.append(Sum(addresses[index], index, dtype, rows, count, width if is_wide else 1, pitch))
+        sums.append(
+            Sum(addresses[index], index, dtype, rows=rows, count=count, width=width if is_wide else 1, pitch=pitch)
+        )
     # Where the segments leave some SMs idle, a launch that starts early would put two of its blocks on each of those.
     could_double = device.target.throttled and device.resident_clusters(variant) > resident
     leaves_idle = could_double and axes.segments * most_splits < resident

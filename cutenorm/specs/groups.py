@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from ..formula.analysis import exchanges
-from ..formula.definition import Formula, Output
+from ..formula.definition import Output
 from ..formula.graph import Node, ancestors
 from ..formula.steps import STEPS
-from ..formula.text import from_text
-from .rows import Operand, Parameter, Role
+from .rows import FormulaSpec, Parameter, Role
 
 SHORTENED_RUN = 128  # The kernel between two passes merges this many states into one.
 
@@ -28,12 +26,14 @@ class SlabTiling:
     vectors_along: Literal["channels", "pixels"]
     threads_along: Literal["channels", "pixels"]  # Neighbouring threads differ along this axis.
     channels: int  # A slab has this many.
-    pixel_lanes: int  # This many threads share a channel.
-    batch: int  # A thread takes this many vectors in one iteration.
-    ahead: int  # This many iterations' inputs are on their way to shared memory while one is worked on.
-    cluster: int
-    blocks_per_sm: int  # It caps the registers.
-    prefetched_turns: int = 0  # This many iterations' inputs go to the L2 cache while the previous kernel still runs.
+    pixel_lanes: int = 1  # This many threads share a channel.
+    batch: int = 1  # A thread takes this many vectors in one iteration.
+    ahead: int = 3  # This many iterations' inputs are on their way to shared memory while one is worked on.
+    cluster: int = 1
+    blocks_per_sm: int = 0  # It caps the registers.
+    prefetched_iterations: int = (
+        0  # This many iterations' inputs go to the L2 cache while the previous kernel still runs.
+    )
 
     @property
     def channels_per_thread(self) -> int:
@@ -54,7 +54,7 @@ class SlabTiling:
 
 
 def state_size(reductions: list[Node]) -> int:
-    return 3 if STEPS[reductions[0].step].merge == "moments" else len(reductions)
+    return 3 if STEPS[reductions[0].op].merge == "moments" else len(reductions)
 
 
 def state_pitch(reductions: list[Node]) -> int:
@@ -63,29 +63,19 @@ def state_pitch(reductions: list[Node]) -> int:
 
 
 @dataclass(frozen=True)
-class GroupSpec:
+class GroupSpec(FormulaSpec):
     """What a GroupNorm kernel computes.
 
-    A formula takes one pass over its input for each exchange, and one for its outputs. A kernel runs one or all.
+    A formula takes one pass over its input for each reduction round, and one for its outputs. A kernel runs one or all.
     """
 
     channels: int
-    text: str
-    operands: tuple[Operand, ...]
     tiling: SlabTiling
     passes: tuple[int, ...]
     dense: bool  # In every input and output that has vectors, a pixel follows the one before it with no gap.
     axes: int = 1  # This many spatial axes are left once neighbours are merged.
     long_indices: bool = False
     kernel: Literal["groups"] = "groups"
-
-    @property
-    def formula(self) -> Formula:
-        return from_text(self.text)
-
-    @property
-    def exchanges(self) -> list[list[Node]]:
-        return exchanges(self.formula)
 
     @property
     def groups(self) -> int:
@@ -119,11 +109,8 @@ class GroupSpec:
 
     @property
     def state_lists(self) -> range:
-        """Returns the exchanges whose states it reads from, or writes to, a workspace."""
-        return range(0 if self.is_on_chip else min(self.passes[0] + 1, len(self.exchanges)))
-
-    def having(self, role: Role, written: bool = False) -> list[Operand]:
-        return [operand for operand in self.operands if operand.role is role and operand.written == written]
+        """Returns the reduction rounds whose states it reads from, or writes to, a workspace."""
+        return range(0 if self.is_on_chip else min(self.passes[0] + 1, len(self.rounds)))
 
     def outputs_of(self, number: int) -> list[Output]:
         """Returns the outputs that one pass makes.
@@ -133,13 +120,13 @@ class GroupSpec:
 
         def home(output: Output) -> int:
             needed = ancestors([output.node])
-            waits = [index + 1 for index, group in enumerate(self.exchanges) if any(each in needed for each in group)]
-            return len(self.exchanges) if output.spans is None else max(waits, default=0)
+            waits = [index + 1 for index, group in enumerate(self.rounds) if any(each in needed for each in group)]
+            return len(self.rounds) if output.spans is None else max(waits, default=0)
 
         return [output for output in self.formula.outputs if home(output) == number]
 
     def reductions_of(self, number: int) -> list[Node]:
-        return self.exchanges[number] if number < len(self.exchanges) else []
+        return self.rounds[number] if number < len(self.rounds) else []
 
     def roots_of(self, number: int) -> list[Node]:
         """Returns what a pass evaluates."""
@@ -149,9 +136,9 @@ class GroupSpec:
         ]
 
     @cached_property
-    def stash_bytes(self) -> int:
+    def buffer_bytes(self) -> int:
         """Returns the shared memory for one vector of each input in each thread."""
-        itemsizes = sum(each.itemsize for each in self.having(Role.STREAM))
+        itemsizes = sum(each.itemsize for each in self.having(Role.FULL_SIZE))
         return itemsizes * self.tiling.vector_size * self.tiling.threads
 
     @cached_property
@@ -171,8 +158,8 @@ class GroupSpec:
 
         Each buffer takes whole lines of 128 bytes.
         """
-        buffers = [4 * self.table_floats, 8 * len(self.exchanges)]
-        for reductions in self.exchanges:
+        buffers = [4 * self.table_floats, 8 * len(self.rounds)]
+        for reductions in self.rounds:
             totals = 4 * state_size(reductions) * self.slab_groups
             buffers += [totals, totals * self.tiling.cluster]
         return sum(-(-size // 128) * 128 for size in buffers)
@@ -180,23 +167,24 @@ class GroupSpec:
     @property
     def spread_bytes(self) -> int:
         """Returns all the shared memory of a kernel that runs one pass, whose inputs' buffer is a ring."""
-        return self.shared_bytes + (self.tiling.ahead + 1) * self.tiling.batch * self.stash_bytes
+        return self.shared_bytes + (self.tiling.ahead + 1) * self.tiling.batch * self.buffer_bytes
 
     def parameters(self) -> list[Parameter]:
         integers = [operand.name for operand in self.operands] + [f"states{index}" for index in self.state_lists]
         integers += [
             "pixels",
             "splits",
-            "turns",
+            "iterations",
             "split_pixels",
-            "turn_pixels",
+            "iteration_pixels",
             "span",
             "read_length",
             "written_length",
         ]
         integers += [f"{name}{axis}" for axis in range(1, self.axes) for name in ("size", "magic", "shift")]
         for operand in self.operands:
-            integers += [f"{operand.name}_sample", f"{operand.name}_step"] * (operand.role is not Role.SUM)
+            if operand.role is not Role.SUM:
+                integers += [f"{operand.name}_sample", f"{operand.name}_column_stride"]
             integers += [f"{operand.name}_stride{axis}" for axis in range(operand.axes)]
         floats = ["per_column", *(each.name for each in self.formula.numbers)]
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]

@@ -5,7 +5,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Literal
 
-from ..formula.analysis import exchanges
+from ..formula.analysis import reduction_rounds
 from ..formula.definition import Formula
 from ..formula.dtypes import ITEMSIZE
 from ..formula.graph import Node
@@ -34,7 +34,7 @@ class Access(str, Enum):
 
 
 class Role(str, Enum):
-    STREAM = "stream"  # Each row has its own elements.
+    FULL_SIZE = "full-size"  # Each row has its own elements.
     PARAMETER = "parameter"  # Many rows read the same ones.
     TABLE = "table"  # A few neighbouring rows read the same ones, as a token's heads do its cosines.
     SUM = "sum"  # This output adds up many rows. The kernel writes partial sums in fp32.
@@ -61,26 +61,30 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class NormSpec:
-    kernel: Literal["forward", "backward"]
-    width: int
-    row_dtype: str  # This is the dtype of the row that is normalised.
+class FormulaSpec:
     text: str  # This is the formula's text, expanded and anonymous.
-    operands: tuple[Operand, ...] = ()  # The formula's inputs come first, and then its outputs.
-    axes: int = 1  # This many leading axes are left once neighbours are merged.
-    segment_axes: int = 0  # In a backward, a parameter or a sum over rows changes along this many of the first axes.
-    long_indices: bool = False  # There are too many rows to count in 32 bits.
+    operands: tuple[Operand, ...]  # The formula's inputs come first, and then its outputs.
 
     @property
     def formula(self) -> Formula:
         return from_text(self.text)
 
     @property
-    def exchanges(self) -> list[list[Node]]:
-        return exchanges(self.formula)
+    def rounds(self) -> list[list[Node]]:
+        return reduction_rounds(self.formula)
 
     def having(self, role: Role, written: bool = False) -> list[Operand]:
         return [operand for operand in self.operands if operand.role is role and operand.written == written]
+
+
+@dataclass(frozen=True)
+class NormSpec(FormulaSpec):
+    kernel: Literal["forward", "backward"]
+    width: int
+    row_dtype: str  # This is the dtype of the row that is normalised.
+    axes: int = 1  # This many leading axes are left once neighbours are merged.
+    segment_axes: int = 0  # In a backward, a parameter or a sum over rows changes along this many of the first axes.
+    long_indices: bool = False  # There are too many rows to count in 32 bits.
 
     @cached_property
     def table_run(self) -> int:
@@ -89,7 +93,7 @@ class NormSpec:
 
     @cached_property
     def costly_steps(self) -> int:
-        return sum(each.is_wide and each.step in STEPS and STEPS[each.step].costly for each in self.formula.nodes)
+        return sum(each.is_wide and each.op in STEPS and STEPS[each.op].costly for each in self.formula.nodes)
 
     def parameters(self) -> list[Parameter]:
         """Returns the kernel's parameters.
@@ -98,20 +102,24 @@ class NormSpec:
         """
         integers = [operand.name for operand in self.operands] + ["rows"]
         # The first 48 bytes share a line of the constant cache. With a stride past it, one row of 4096 took 3% longer.
-        integers += ["signals_early"] * (self.kernel == "forward")
+        if self.kernel == "forward":
+            integers.append("signals_early")
         for axis in range(1, self.axes):
             if axis != self.segment_axes:
                 integers += [f"size{axis}", f"magic{axis}", f"shift{axis}"]
         for operand in self.operands:
             integers += [f"{operand.name}_stride{axis}" for axis in range(operand.axes)]
             if operand.access in (Access.STRIDED, Access.COLUMN_MAJOR):
-                integers.append(f"{operand.name}_step")
+                integers.append(f"{operand.name}_column_stride")
             if operand.access is Access.SHIFTED and not operand.written:
                 integers.append(f"{operand.name}_span")
             if operand.looked_up or operand.access is Access.SWIZZLED:
                 integers += [f"{operand.name}_pitch", f"{operand.name}_count"]
-        integers += ["first_wave"] * (self.kernel == "forward")
-        floats = [*["tile_nanoseconds"] * (self.kernel == "backward"), *(each.name for each in self.formula.numbers)]
+        floats = [each.name for each in self.formula.numbers]
+        if self.kernel == "forward":
+            integers.append("first_wave")
+        else:
+            floats.insert(0, "tile_nanoseconds")
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]
 
 
@@ -137,7 +145,7 @@ class TransposeSpec:
     kernel: Literal["transpose"] = "transpose"
 
     def parameters(self) -> list[Parameter]:
-        names = ["x", "y", "height", "width", "row_stride", "x_step", "x_span"]
+        names = ["x", "y", "height", "width", "row_stride", "x_column_stride", "x_span"]
         names += [f"x_stride{axis}" for axis in range(self.axes)]
         names += [f"{name}{axis}" for axis in range(1, self.axes) for name in ("size", "magic", "shift")]
         return [(name, "q") for name in names]

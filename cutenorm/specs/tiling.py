@@ -24,27 +24,17 @@ TRANSPOSE_THREADS = 256
 
 
 @dataclass(frozen=True)
-class Tiling:
-    # These five fix the order of summation. For a forward they depend on nothing but the width, the row's dtype,
-    # whether the formula takes a mean, and the target.
+class RowSplit:
+    """How a row is shared out among threads, which fixes the order of summation.
+
+    For a forward it depends only on the width, the row's dtype, whether the formula takes a mean, and the target.
+    """
+
     vector_size: int  # This many elements of the normalised row make 16 bytes.
     threads_per_row: int  # They are counted within one block.
     vectors: int  # One thread holds this many vectors of one row.
     cluster: int = 1  # This many blocks share a row.
     column_tiles: int = 1  # With more than one, the row does not fit on the chip, and is read again for each reduction.
-
-    block_rows: int = 1  # A block's threads work on this many rows side by side.
-    rows_per_thread: int = 1
-    passes: int = 1  # A column-major tile takes this many passes.
-    patches: int = 1  # A thread has this many patches of a column-major tile in flight.
-    next_tile: bool = False  # In a backward, the next column-major tile is on its way to shared memory, as it lies.
-    stages: int = 0  # The cp.async ring has this many stages. With 0, loads go straight into registers.
-    blocks_per_sm: int = 0  # It caps the registers, and the size of a persistent grid.
-    few_blocks: bool = False  # A long forward has no more than `blocks_per_sm` blocks on an SM.
-    early_parameters: bool = False  # Parameters are loaded with the row, and not just before their use.
-    # This many tiles (in a backward, of each block) go to the L2 cache while the previous kernel still runs.
-    prefetched_tiles: int = 0
-    lookahead: int = 0  # Each block asks for the tile this far ahead in the L2 cache.
 
     @property
     def lanes(self) -> int:
@@ -55,6 +45,29 @@ class Tiling:
         return self.threads_per_row // self.lanes
 
     @property
+    def block_columns(self) -> int:
+        return self.threads_per_row * self.vectors * self.vector_size
+
+    @property
+    def tile_columns(self) -> int:
+        return self.cluster * self.block_columns
+
+
+@dataclass(frozen=True)
+class Tiling(RowSplit):
+    """What the shapes of the forward and the backward kernel have in common."""
+
+    block_rows: int = 1  # A block's threads work on this many rows side by side.
+    rows_per_thread: int = 1
+    passes: int = 1  # A column-major tile takes this many passes.
+    stages: int = 0  # The cp.async ring has this many stages. With 0, loads go straight into registers.
+    blocks_per_sm: int = 0  # It caps the registers, and the size of a persistent grid.
+    early_parameters: bool = False  # Parameters are loaded with the row, and not just before their use.
+    # This many tiles (in a backward, of each block) go to the L2 cache while the previous kernel still runs.
+    prefetched_tiles: int = 0
+    lookahead: int = 0  # Each block asks for the tile this far ahead in the L2 cache.
+
+    @property
     def threads(self) -> int:
         return self.threads_per_row * self.block_rows
 
@@ -62,13 +75,16 @@ class Tiling:
     def tile_rows(self) -> int:
         return self.block_rows * self.rows_per_thread * self.passes
 
-    @property
-    def block_columns(self) -> int:
-        return self.threads_per_row * self.vectors * self.vector_size
 
-    @property
-    def tile_columns(self) -> int:
-        return self.cluster * self.block_columns
+@dataclass(frozen=True)
+class ForwardTiling(Tiling):
+    patches: int = 1  # A thread has this many patches of a column-major tile in flight.
+    few_blocks: bool = False  # A long launch has no more than `blocks_per_sm` blocks on an SM.
+
+
+@dataclass(frozen=True)
+class BackwardTiling(Tiling):
+    next_tile: bool = False  # The next column-major tile is on its way to shared memory, as it lies.
 
 
 @dataclass(frozen=True)
@@ -203,13 +219,10 @@ def next_tile_bytes(operand: Operand, width: int, tiling: Tiling) -> int:
 
     cp.async moves no fewer than four bytes.
     """
-    copied = tiling.next_tile and operand.access is Access.COLUMN_MAJOR and not operand.written
-    return (
-        (copied and operand.run * operand.itemsize >= 4)
-        * tiling.tile_rows
-        * padded_width(width, tiling)
-        * operand.itemsize
-    )
+    is_input = operand.access is Access.COLUMN_MAJOR and not operand.written
+    if isinstance(tiling, BackwardTiling) and tiling.next_tile and is_input and operand.run * operand.itemsize >= 4:
+        return tiling.tile_rows * padded_width(width, tiling) * operand.itemsize
+    return 0
 
 
 def comes_with_tile(spec: NormSpec, operand: Operand) -> bool:
@@ -238,7 +251,7 @@ def tile_owners(spec: NormSpec) -> dict[str, str]:
 
 def exchanged_values(spec: NormSpec, tiling: Tiling) -> int:
     """Returns the most fp32 numbers that a warp hands to the others of its row at once. A Welford step takes three."""
-    return tiling.rows_per_thread * max([3, *map(len, spec.exchanges)])
+    return tiling.rows_per_thread * max([3, *map(len, spec.rounds)])
 
 
 def ring_bytes(operand: Operand, tiling: Tiling) -> int:
@@ -274,5 +287,5 @@ def shared_memory_bound(spec: NormSpec, tiling: Tiling) -> int:
             buffers.append(8 * tiling.tile_rows)
     if spec.having(Role.SUM, written=True) and tiling.block_rows > 1:
         table = 4 * tiling.block_rows * tiling.tile_columns  # It takes over a buffer, if one is large enough.
-        buffers += [table] * (table > max(buffers))
+        buffers.append(table if table > max(buffers) else 0)
     return sum(ceil_div(size, LINE) * LINE for size in buffers)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..formula import steps
-from ..formula.analysis import exchanges
+from ..formula.analysis import reduction_rounds
 from ..formula.definition import Formula, Output
 from ..formula.dtypes import dtype_name
-from ..formula.graph import Node, ancestors, operand, substituted
+from ..formula.graph import Broadcast, Node, ancestors, operand, substituted
 from ..formula.text import to_text
 from .aten import mean_of
 from .errors import MOST_NORMS, MOST_OPERANDS, MOST_OUTPUTS, MOST_REDUCTIONS, FusionError, Unfollowed, check_limit
@@ -64,7 +64,7 @@ class Assembly:
                 sources[leaf] = Source(source.index_, source.views + self.rows_last(tensor))
                 shapes.append(take_views(tensor, self.rows_last(tensor)).shape)
         check_limit(len(sources), MOST_OPERANDS, "tensors")
-        tables = {each.inputs[0] for each in used if each.step == "angles"}
+        tables = {each.inputs[0] for each in used if each.op == "angles"}
         full = torch.broadcast_shapes(
             *((*shape[:-1], 1) if leaf in tables else shape for leaf, shape in zip(sources, shapes, strict=True))
         )
@@ -73,14 +73,15 @@ class Assembly:
         operands: dict[Node, Node] = {}
         for (leaf, source), shape in zip(sources.items(), shapes, strict=True):
             name, names = self.names[source.index_], [each.name for each in (*taken, *operands.values())]
-            broadcast = "element" if shape == full else "column" if shape[-1:] == full[-1:] else "row"
+            broadcast = Broadcast.COLUMN if shape[-1:] == full[-1:] else Broadcast.ROW
+            broadcast = Broadcast.ELEMENT if shape == full else broadcast
             name = f"view {len(names)} of {name}" if name in names else name
-            operands[leaf] = operand(name, "table" if leaf in tables else broadcast, str(leaf.dtype))
+            operands[leaf] = operand(name, Broadcast.TABLE if leaf in tables else broadcast, str(leaf.dtype))
         return operands, list(sources.values()), full
 
     def grouped_operands(self, roots: Sequence[Node]) -> tuple[dict[Node, Node], list[Source], torch.Size]:
         used, recogniser = set(ancestors(roots)), self.recogniser
-        if steps_with_columns := [each.step for each in used if each.step in ("dropout", "rotate")]:
+        if steps_with_columns := [each.op for each in used if each.op in ("dropout", "rotate")]:
             raise FusionError(f"fuse takes no {steps_with_columns[0]} beside a norm over groups of channels")
         read = sorted((item for item in recogniser.leaves.items() if item[1] in used), key=lambda item: item[0].index_)
         check_limit(len(read), MOST_OPERANDS, "tensors")
@@ -103,7 +104,7 @@ class Assembly:
                     recogniser.depends_on(full[1])
                     views += (ViewStep("expand", "default", ((-1, full[1], *[-1] * (len(full) - 2)),)),)
             name = f"view {len(operands)} of {name}" if name in [each.name for each in operands.values()] else name
-            operands[leaf] = operand(name, "element" if shape == full else "column", str(leaf.dtype))
+            operands[leaf] = operand(name, Broadcast.ELEMENT if shape == full else Broadcast.COLUMN, str(leaf.dtype))
             sources.append(Source(index, views))
         return operands, sources, full
 
@@ -112,7 +113,7 @@ class Assembly:
     ) -> tuple[list[Node], tuple[int, ...]]:
         """Returns the keys of the dropouts that are used, and Program.masks."""
         used = {keys: tensor for keys, tensor in self.recogniser.masks.items() if keys[0] in ancestors(roots)}
-        whole = [index for index, each in enumerate(operands) if each.step == "element"]
+        whole = [index for index, each in enumerate(operands) if each.is_full_size]
         if any(not whole or take_views(tensor, self.rows_last(tensor)).shape != full for tensor in used.values()):
             raise FusionError(
                 "fuse cannot take aten.dropout of a tensor that is broadcast afterwards, or beside other rows"
@@ -192,24 +193,29 @@ class Assembly:
         formula = Formula((*operands, *keys), tuple(recogniser.numbers), in_order, groups=recogniser.groups or None)
         check_limit(count_norms(roots), MOST_NORMS, "norms")
         reductions = sum(
-            1 if group[0].step in ("centre", "deviations") else len(group) for group in exchanges(formula.expanded)
+            1 if group[0].op in ("centre", "deviations") else len(group) for group in reduction_rounds(formula.expanded)
         )
         check_limit(reductions, MOST_REDUCTIONS, "reductions")
-        numbers = tuple(recogniser.numbers.values())
         any_size = self.dynamic == "leading" or (self.dynamic == "images" and recogniser.groups)
-        is_specific, transposes = not any_size or recogniser.depends_on_gaps, recogniser.transposes_groups
         return Program(
-            to_text(formula), numbers, tuple(sources), masks, tuple(results), container, is_specific, transposes
+            to_text(formula),
+            numbers=tuple(recogniser.numbers.values()),
+            operands=tuple(sources),
+            masks=masks,
+            results=tuple(results),
+            container=container,
+            is_specific=not any_size or recogniser.depends_on_gaps,
+            transposes_groups=recogniser.transposes_groups,
         )
 
 
 def has_rows(root: Node) -> bool:
-    return any(each.reduces or each.step == "rotate" for each in ancestors(steps.expanded([root])))
+    return any(each.reduces or each.op == "rotate" for each in ancestors(steps.expanded([root])))
 
 
 def share_welford_steps(roots: Sequence[Node]) -> list[Node]:
     """Takes a row's mean from the Welford step that sums its deviations, where there is one."""
     for step in ancestors(roots):
-        if step.step == "deviations" and mean_of(row := step.inputs[0]) in ancestors(roots):
+        if step.op == "deviations" and mean_of(row := step.inputs[0]) in ancestors(roots):
             return share_welford_steps(substituted(roots, {mean_of(row): steps.centre(row)}))
     return list(roots)

@@ -47,7 +47,7 @@ def scaled(scope: Scope, first: Any, second: Any, alpha: float, sign: int) -> No
     a, b = scope.promoted(first), scope.promoted(second)
     if scope.dtype in HALVES and any(isinstance(each, Tensor) and each.is_cpu for each in (first, second)):
         # On the CPU torch rounds the number, which it does not on a GPU.
-        a, b = (rounded(each, scope.dtype) if each.step == "number" else each for each in (a, b))
+        a, b = (rounded(each, scope.dtype) if each.op == "number" else each for each in (a, b))
     if alpha != 1:
         return steps.fma(b, scope.exact(sign * alpha), a)
     return a + b if sign > 0 else a - b
@@ -96,7 +96,7 @@ def dropout(scope: Scope, a: Tensor, p: float, train: bool) -> Node:
 
 def unrounded(value: Node) -> Node:
     """Strips a rounding to fp32, which inside a sum matters no more than the order of its terms."""
-    return value.inputs[0] if value.step == "round" and value.dtype == "float32" else value
+    return value.inputs[0] if value.op == "round" and value.dtype == "float32" else value
 
 
 def total(scope: Scope, a: Tensor, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Node:
@@ -106,10 +106,10 @@ def total(scope: Scope, a: Tensor, dim: Axes = None, keepdim: bool = False, dtyp
     """
     value = rounded(scope.along(a, dim), scope.dtype)
     product = unrounded(value)
-    if product.step != "multiply" or product.inputs[0] is not product.inputs[1]:
+    if product.op != "multiply" or product.inputs[0] is not product.inputs[1]:
         return steps.row_sum(value)
     difference = unrounded(product.inputs[0])
-    if difference.step == "subtract" and unrounded(difference.inputs[1]) is mean_of(difference.inputs[0]):
+    if difference.op == "subtract" and unrounded(difference.inputs[1]) is mean_of(difference.inputs[0]):
         return steps.deviations(difference.inputs[0])
     return steps.squares(product.inputs[0])
 

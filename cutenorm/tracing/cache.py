@@ -1,7 +1,6 @@
 """The cache of traces that `fuse` and `patch` share. A trace is reused only where its guard holds."""
 
 import inspect
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from ..torch_private import TRACING_TENSORS, matcher
 from .assembly import Program
 from .errors import FusionError, Unfollowed, UnknownOp
 from .guards import GuardWriter
-from .programs import needs_communication, packed, run_program
+from .programs import dtensor_type, needs_communication, packed, run_program
 from .tensor_meta import ATTEMPTS, DynamicAxes, TensorMeta, all_described, described
 from .trace import Trace
 from .watcher import Describe, Watcher
@@ -135,9 +134,8 @@ def unfit_type(tensors: Sequence[Tensor]) -> str | None:
 
     Another subclass may give any op a meaning of its own.
     """
-    sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     for tensor in tensors:
-        if type(tensor) not in (*PLAIN_TYPES, *TRACING_TENSORS, sharded):
+        if type(tensor) not in (*PLAIN_TYPES, *TRACING_TENSORS, dtensor_type()):
             return f"it is given a {type(tensor).__name__}"
         if tensor.is_nested or tensor.layout is not torch.strided:
             return "it is given a nested or sparse tensor"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..formula import steps
 from ..formula.dtypes import dtype_name
-from ..formula.graph import Node, ancestors, operand, rewritten, substituted
+from ..formula.graph import Broadcast, Node, ancestors, operand, rewritten, substituted
 from ..formula.pairing import Pairing
 from ..formula.steps import rounded
 from .errors import FusionError, Unsupported
@@ -35,18 +35,18 @@ def with_signs_outside(roots: Sequence[Node]) -> list[Node]:
     seen: dict[Node, int] = {}
 
     def rule(node: Node) -> Node:
-        signs = [each.step == "negate" for each in node.inputs]
+        signs = [each.op == "negate" for each in node.inputs]
         plain = [each.inputs[0] if sign else each for each, sign in zip(node.inputs, signs, strict=True)]
         in_order = sorted(plain, key=lambda each: seen.setdefault(each, len(seen)))
-        if node.step == "negate":
+        if node.op == "negate":
             node, is_negative = plain[0], not signs[0]
-        elif node.step == "round":
+        elif node.op == "round":
             node, is_negative = rounded(plain[0], str(node.dtype)), signs[0]
-        elif node.step == "multiply":
+        elif node.op == "multiply":
             node, is_negative = in_order[0] * in_order[1], signs[0] != signs[1]
-        elif node.step in ("add", "subtract") and (signs[0] == signs[1]) == (node.step == "add"):
+        elif node.op in ("add", "subtract") and (signs[0] == signs[1]) == (node.op == "add"):
             node, is_negative = in_order[0] + in_order[1], signs[0]
-        elif node.step in ("add", "subtract"):
+        elif node.op in ("add", "subtract"):
             node, is_negative = plain[signs[0]] - plain[not signs[0]], False
         else:
             is_negative = False
@@ -80,7 +80,7 @@ class Joiner:
         self.unfilled: dict[int, dict[range, Node]] = {}  # what has been written to each empty tensor
 
     def piece(self, piece: Piece, op: str) -> Node:
-        made = operand(f"piece {len(self.pieces)}", "element", piece.row.dtype or "float64")
+        made = operand(f"piece {len(self.pieces)}", Broadcast.ELEMENT, piece.row.dtype or "float64")
         leaf = next((leaf for leaf, each in self.pieces.items() if each == piece), made)
         self.pieces[leaf], self.views[leaf] = piece, op
         return leaf
@@ -92,7 +92,7 @@ class Joiner:
                 f"fuse cannot take aten.{self.views[leaf]} of a result, other than in a rotation; "
                 "take this view before the norm or after the last step"
             )
-        if self.recogniser.axis != -1 and any(each.step == "rotate" for each in nodes):
+        if self.recogniser.axis != -1 and any(each.op == "rotate" for each in nodes):
             raise FusionError("fuse takes a rotation only with norms along the last axis")
 
     def translate(self, name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
@@ -199,7 +199,9 @@ class Joiner:
         meanings, firsts, seconds = dict[Node, Node](), {}, {}
         for leaf, (row, columns, _) in pieces.items():
             number = [each.row for each in pieces.values()].index(row)
-            own, turned = (operand(f"{name} {number}", "element", str(leaf.dtype)) for name in ("own", "turned"))
+            own, turned = (
+                operand(f"{name} {number}", Broadcast.ELEMENT, str(leaf.dtype)) for name in ("own", "turned")
+            )
             rotation = steps.rotate(row, *pairing)
             meanings |= {own: row, turned: rounded(rotation, row.dtype) if row.dtype else rotation}
             firsts[leaf], seconds[leaf] = (own, turned) if columns == members[0] else (-turned, own)
@@ -215,7 +217,7 @@ class Joiner:
         inside, outside = [], set()
         for node, place in zip(nodes, places, strict=True):
             (widened,) = substituted([node], rows)
-            found = {Pairing.of(each) for each in ancestors([widened]) if each.step == "rotate"}
+            found = {Pairing.of(each) for each in ancestors([widened]) if each.op == "rotate"}
             if fitting := [each for each in found if each[:3] == (width, place.start, len(place))]:
                 inside.append((self.with_tables(node, rows, fitting[0], len(place)), fitting[0]))
             elif self.with_tables(node, rows, Pairing(width, 0, width, 0), len(place)) is widened:

@@ -31,9 +31,14 @@ def packed(results: Sequence[Tensor | None], container: str) -> Any:
     return results[0] if not container else tuple(results) if container == "tuple" else list(results)
 
 
+def dtensor_type() -> Any:
+    """Returns DTensor, or None if the program has not imported it, which takes a second."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
 def needs_communication(program: Program, tensors: Sequence[Any]) -> str | None:
     """Objects to DTensors whose rows are not whole on one rank. torch would place those results in its own way."""
-    sharded: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    sharded = dtensor_type()
     if sharded not in map(type, tensors):
         return None
     if any(type(each) is not sharded for each in tensors):

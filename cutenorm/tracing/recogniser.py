@@ -16,7 +16,7 @@ from torch import Tensor
 from ..formula import steps
 from ..formula.analysis import pairings
 from ..formula.dtypes import CODE_MAX, FLOATS, dtype_name
-from ..formula.graph import Node, ancestors, literal, number, operand, substituted
+from ..formula.graph import Broadcast, Node, ancestors, literal, number, operand, substituted
 from ..formula.steps import rounded
 from ..formula.text import from_text
 from ..ops.checks import LARGEST_FLOAT
@@ -127,7 +127,7 @@ class Recogniser(DispatchMode):
         dtype = dtype_name(self.tensor_of(source).dtype)
         if dtype not in FLOATS:
             raise Unsupported(f"on a tensor of {dtype}")
-        return self.leaves.setdefault(source, operand(f"leaf {len(self.leaves)}", "element", dtype))
+        return self.leaves.setdefault(source, operand(f"leaf {len(self.leaves)}", Broadcast.ELEMENT, dtype))
 
     def number(self, value: float) -> Node:
         self.numbers[made := number(f"number {len(self.numbers)}")] = float(value)
@@ -154,7 +154,7 @@ class Recogniser(DispatchMode):
         sources = {
             leaf: source for source, leaf in self.leaves.items() if leaf in nodes and self.tensor_of(source).dim()
         }
-        if any(each.reduces or each.step in ("dropout", "rotate") or each in self.joiner.pieces for each in nodes):
+        if any(each.reduces or each.op in ("dropout", "rotate") or each in self.joiner.pieces for each in nodes):
             return None
         only_permutes = all(step.op in PERMUTATIONS for step in traced.views)
         tensors, base = {leaf: self.tensor_of(each) for leaf, each in sources.items()}, traced.base
@@ -167,7 +167,7 @@ class Recogniser(DispatchMode):
 
     def view_of_rows(self, node: Node, traced: Intermediate) -> RowView | None:
         view = row_view(traced.base.shape, traced.views) if self.axis == -1 and not self.groups else None
-        return None if view and view.is_permuted and any(each.step == "dropout" for each in ancestors([node])) else view
+        return None if view and view.is_permuted and any(each.op == "dropout" for each in ancestors([node])) else view
 
     def through_views(self, node: Node, traced: Intermediate) -> Node:
         if (sources := self.pointwise_sources(node, traced)) is not None:
@@ -427,5 +427,5 @@ def frozen(argument: Any) -> Any:
 def count_norms(roots: Sequence[Node]) -> int:
     """Counts the norms that the roots need, each of which takes one square root of a reduction."""
     nodes = ancestors(steps.expanded(roots))
-    roots_of_rows = (each for each in nodes if each.step in ("sqrt", "rsqrt") and not each.is_wide)
+    roots_of_rows = (each for each in nodes if each.op in ("sqrt", "rsqrt") and not each.is_wide)
     return sum(any(source.reduces for source in ancestors([each])) for each in roots_of_rows)

@@ -4,6 +4,8 @@ The figures in this package are times over a copy's, in bf16, on an H200 unless 
 scripts/sweep.py times the alternatives.
 """
 
+from collections.abc import Iterator
+
 from ..specs.rows import SHARING_ROWS, Access, NormSpec
 from ..specs.target import Target
 from ..specs.tiling import Tiling, shared_memory_bound
@@ -35,7 +37,7 @@ def tiling_for(spec: NormSpec, target: Target, few_rows: bool) -> Tiling | None:
     """Returns the best tiling that fits in shared memory, or None if the operands' accesses need more than the target
     has.
     """
-    tilings = (
+    tilings: Iterator[Tiling] = (
         forward_tilings(spec, target, few_rows)
         if spec.kernel == "forward"
         else backward_tilings(spec, target, few_rows)

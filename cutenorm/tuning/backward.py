@@ -6,8 +6,8 @@ from dataclasses import replace
 from ..formula.analysis import pairings
 from ..specs.rows import NormSpec
 from ..specs.target import Target
-from ..specs.tiling import WARP, Tiling, ceil_div, shared_memory_bound, vector_size_of
-from .counts import column_sums, is_crowded, is_long, row_bytes, streams
+from ..specs.tiling import WARP, BackwardTiling, RowSplit, ceil_div, shared_memory_bound, vector_size_of
+from .counts import column_sums, full_size_count, is_crowded, is_long, row_bytes
 from .row_split import best_split, cluster_split, rotated_split, row_split, whole_warps
 
 KIB = 1024
@@ -36,11 +36,11 @@ def wide_shapes(spec: NormSpec, target: Target) -> list[tuple[int, int]]:
     """Returns the (threads, vectors) that a block of a wide row may have. A row that fits in none is read twice."""
     if is_crowded(spec):
         return [(512, 2), (512, 4)] if target.is_tuned else [(256, 2), (256, 3)]
-    is_light = streams(spec) < 3 and not is_heavy(spec)
+    is_light = full_size_count(spec) < 3 and not is_heavy(spec)
     return [(256, 4), (512, 4)] if target.is_tuned or is_light else [(256, 4)]
 
 
-def odd_width_split(spec: NormSpec, target: Target, size: int) -> Tiling | None:
+def odd_width_split(spec: NormSpec, target: Target, size: int) -> RowSplit | None:
     """Returns the split of an odd width of which most fit in a block.
 
     A warp's edges cost as much as a vector, so three vectors win a tie.
@@ -54,40 +54,39 @@ def odd_width_split(spec: NormSpec, target: Target, size: int) -> Tiling | None:
     return max(splits, key=lambda each: most_threads(spec, each.vectors) // each.threads_per_row)
 
 
-def backward_split(spec: NormSpec, target: Target) -> Tiling:
+def backward_split(spec: NormSpec, target: Target) -> tuple[RowSplit, int]:
+    """Returns the split of a row, and how many rows a thread holds at once."""
     width, size = spec.width, vector_size_of(spec.row_dtype)
     if spec.table_run > 1 and width <= WARP * size:
-        held = spec.table_run if target.is_tuned or streams(spec) < 3 else 2
-        return replace(row_split(width, size, 1), rows_per_thread=held)
+        return row_split(width, size, 1), spec.table_run if target.is_tuned or full_size_count(spec) < 3 else 2
     if pairings(spec.formula):
-        return rotated_split(spec) or best_split(spec, range(1, 4), idle_cost=1.0)
+        return rotated_split(spec) or best_split(spec, range(1, 4), idle_cost=1.0), 1
     if width % size and width > 64 * size and (odd := odd_width_split(spec, target, size)):
-        return odd
-    if is_crowded(spec):  # It spills with four vectors.
-        wide = cluster_split(width, size, target, wide_shapes(spec, target))
-        if not target.is_tuned:
-            return wide if width > 512 * size else best_split(spec, range(1, 4), idle_cost=1.0)
-        split = wide if width > 1024 * size else best_split(spec, range(1, 4), idle_cost=1.0)
-        if len(spec.exchanges) > 1 and split.vectors == 2 and 128 < split.threads_per_row <= 192:
-            # Two such rows in a block spill. A sandwich at 2560 took 1.05 so, 1.24 with late parameters, and 1.04 thus.
-            return replace(row_split(width, size, 1), rows_per_thread=2)
-        return split
-    if width <= 768 * size:
-        return best_split(spec, range(1, 4), idle_cost=1.0)
+        return odd, 1
     wide = cluster_split(width, size, target, wide_shapes(spec, target))
-    paired = replace(row_split(width, size, 3, wide.cluster), rows_per_thread=2)
-    # Two rows share each exchange within a large cluster: LayerNorm at width 18432, 1.20 -> 1.06.
-    return paired if wide.cluster > 2 and paired.threads_per_row <= 256 else wide
+    if is_crowded(spec):  # It spills with four vectors.
+        is_wide = width > (1024 if target.is_tuned else 512) * size
+        split = wide if is_wide else best_split(spec, range(1, 4), idle_cost=1.0)
+        if target.is_tuned and len(spec.rounds) > 1 and split.vectors == 2 and 128 < split.threads_per_row <= 192:
+            # Two such rows in a block spill. A sandwich at 2560 took 1.05 so, 1.24 with late parameters, and 1.04 thus.
+            return row_split(width, size, 1), 2
+        return split, 1
+    if width <= 768 * size:
+        return best_split(spec, range(1, 4), idle_cost=1.0), 1
+    paired = row_split(width, size, 3, wide.cluster)
+    # Two rows share each reduction round within a large cluster: LayerNorm at width 18432, 1.20 -> 1.06.
+    return (paired, 2) if wide.cluster > 2 and paired.threads_per_row <= 256 else (wide, 1)
 
 
-def backward_tilings(spec: NormSpec, target: Target, short_segments: bool) -> Iterator[Tiling]:
-    tiling = backward_split(spec, target)
+def backward_tilings(spec: NormSpec, target: Target, short_segments: bool) -> Iterator[BackwardTiling]:
+    split, held = backward_split(spec, target)
+    tiling = BackwardTiling(**vars(split), rows_per_thread=held)
     if short_segments:  # A block ends before a ring would fill, so many small ones hide each other's waits.
         yield replace(tiling, block_rows=whole_warps(tiling, 1))
     if spec.table_run > 1 and tiling.vectors == 1:
         # Rows that share their tables are one step's work. Q and K took 1.15 so, and up to 1.67 a row at a time.
         block_rows = whole_warps(
-            tiling, (512 if streams(spec) < 3 and target.is_tuned else 256) // tiling.threads_per_row
+            tiling, (512 if full_size_count(spec) < 3 and target.is_tuned else 256) // tiling.threads_per_row
         )
         tiling = replace(tiling, block_rows=block_rows, blocks_per_sm=1, early_parameters=True, prefetched_tiles=1)
         yield from (replace(tiling, stages=stages) for stages in range(6 - min(4, tiling.rows_per_thread), 1, -1))
@@ -96,9 +95,8 @@ def backward_tilings(spec: NormSpec, target: Target, short_segments: bool) -> It
             # Rows in blocks of their own share no barrier: 1.34 -> 1.18 at width 3001, and 1.30 -> 1.13 at 4097.
             blocks = most_threads(spec, tiling.vectors) // tiling.threads_per_row
             own = replace(tiling, stages=2, blocks_per_sm=blocks, early_parameters=True, prefetched_tiles=1)
-            yield from [own] * (
-                blocks > 1 and blocks * shared_memory_bound(spec, own) < target.shared_memory - blocks * KIB
-            )
+            if blocks > 1 and blocks * shared_memory_bound(spec, own) < target.shared_memory - blocks * KIB:
+                yield own
         bytes_per_row = row_bytes(spec) * tiling.rows_per_thread // tiling.cluster
         # Larger tiles only lengthen the first and last steps: 32 KB took 1.015 at width 3840, and 16 KB 0.997.
         most_bytes = 32 * KIB if tiling.threads_per_row < WARP and not is_heavy(spec) else 26 * KIB
@@ -114,4 +112,6 @@ def backward_tilings(spec: NormSpec, target: Target, short_segments: bool) -> It
         # At width 5120, two stages (40 KB) took 1.14, three 1.03 and four 1.02.
         for stages in range(max(3, min(6, ceil_div(64 * KIB, block_rows * bytes_per_row))), 1, -1):
             yield replace(tiling, stages=stages)
+    elif not target.is_tuned:  # With no bound on its blocks, the compiler may spill to make room for a second one.
+        tiling = replace(tiling, blocks_per_sm=1)
     yield tiling

@@ -6,11 +6,11 @@ from ..specs.rows import NormSpec, Role
 
 def row_bytes(spec: NormSpec, written: bool = False) -> int:
     """Returns the bytes that one row reads, or writes, beside its parameters and statistics."""
-    return spec.width * max(1, sum(each.itemsize for each in spec.having(Role.STREAM, written)))
+    return spec.width * max(1, sum(each.itemsize for each in spec.having(Role.FULL_SIZE, written)))
 
 
-def streams(spec: NormSpec, written: bool = False) -> int:
-    return len(spec.having(Role.STREAM, written))
+def full_size_count(spec: NormSpec, written: bool = False) -> int:
+    return len(spec.having(Role.FULL_SIZE, written))
 
 
 def takes_moments(spec: NormSpec) -> bool:
@@ -18,12 +18,12 @@ def takes_moments(spec: NormSpec) -> bool:
 
     A Welford step takes about twice the instructions of a sum of squares.
     """
-    return any(STEPS[first.step].merge == "moments" for first, *_ in spec.exchanges)
+    return any(STEPS[first.op].merge == "moments" for first, *_ in spec.rounds)
 
 
 def column_sums(spec: NormSpec) -> int:
     """Counts the sums along a row. The terms of each stay in registers until its result is known."""
-    return sum(map(len, spec.exchanges))
+    return sum(map(len, spec.rounds))
 
 
 def accumulators(spec: NormSpec) -> int:
@@ -40,18 +40,18 @@ def is_packed(spec: NormSpec) -> bool:
     return bool(spec.having(Role.PACKED, written=True))
 
 
-def updates_a_stream(spec: NormSpec) -> bool:
+def updates_a_residual(spec: NormSpec) -> bool:
     """Tests whether the kernel reads two full-size tensors and writes two, as a residual add does."""
-    return streams(spec) > 1 and streams(spec, written=True) > 1
+    return full_size_count(spec) > 1 and full_size_count(spec, written=True) > 1
 
 
 def is_long(spec: NormSpec) -> bool:
     """Tests whether the formula has steps of many instructions beside its arithmetic: random bits, or a rotation."""
-    return any(each.step in ("dropout", "rotate") for each in spec.formula.nodes)
+    return any(each.op in ("dropout", "rotate") for each in spec.formula.nodes)
 
 
 def is_crowded(spec: NormSpec) -> bool:
     """Tests whether a backward keeps more than LayerNorm's four values for each column: two terms and two sums over
     rows.
     """
-    return spec.costly_steps > 0 or accumulators(spec) > 2 or len(spec.exchanges) > 1
+    return spec.costly_steps > 0 or accumulators(spec) > 2 or len(spec.rounds) > 1

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from ..formula.analysis import pairings, widest_block
 from ..formula.dtypes import ITEMSIZE, QUANT_BLOCK
+from ..formula.graph import Broadcast
 from ..specs.rows import Access, NormSpec, Role
 from ..specs.target import Target
-from ..specs.tiling import Tiling, vector_size_of
-from .counts import is_packed, row_bytes, streams, takes_moments, updates_a_stream, writes_bytes
+from ..specs.tiling import ForwardTiling, RowSplit, vector_size_of
+from .counts import full_size_count, is_packed, row_bytes, takes_moments, updates_a_residual, writes_bytes
 from .row_split import best_split, cluster_split, rotated_split, row_split, whole_warps
 
 FEW_ELEMENTS = 2**19  # Up to here a launch is one wave of blocks, and only its latency counts.
@@ -27,12 +28,18 @@ def takes_long_runs(spec: NormSpec, target: Target) -> bool:
 
     That needs registers for all the parameters: with a late weight, eight took 1.33.
     """
-    parameter_bytes = sum(ITEMSIZE[str(each.dtype)] for each in spec.formula.operands if each.step == "column")
-    fits = streams(spec) == 1 and parameter_bytes <= 2 and 512 <= spec.width // vector_size_of(spec.row_dtype) <= 2048
+    parameter_bytes = sum(
+        ITEMSIZE[str(each.dtype)] for each in spec.formula.operands if each.broadcast is Broadcast.COLUMN
+    )
+    fits = (
+        full_size_count(spec) == 1
+        and parameter_bytes <= 2
+        and 512 <= spec.width // vector_size_of(spec.row_dtype) <= 2048
+    )
     return is_packed(spec) and fits and not target.fp4_convert
 
 
-def forward_split(spec: NormSpec, target: Target) -> Tiling:
+def forward_split(spec: NormSpec, target: Target) -> RowSplit:
     width, size = spec.width, vector_size_of(spec.row_dtype)
     if pairings(spec.formula) and (rotated := rotated_split(spec)):
         return rotated
@@ -52,12 +59,12 @@ def forward_split(spec: NormSpec, target: Target) -> Tiling:
     return tighter if better else wide
 
 
-def parameter_registers(spec: NormSpec, tiling: Tiling) -> int:
+def parameter_registers(spec: NormSpec, tiling: ForwardTiling) -> int:
     vectors = [each for each in spec.having(Role.PARAMETER) if each.access is Access.VECTOR]
     return tiling.vectors * tiling.vector_size * sum(each.itemsize for each in vectors) // 4
 
 
-def for_few_rows(spec: NormSpec, tiling: Tiling) -> Tiling:
+def for_few_rows(spec: NormSpec, tiling: ForwardTiling) -> ForwardTiling:
     """Adapts a tiling to a launch of one wave.
 
     At 16 x 7168: 1.90 with late parameters, 1.12 with early ones, and 0.81 with everything prefetched.
@@ -71,7 +78,7 @@ def for_few_rows(spec: NormSpec, tiling: Tiling) -> Tiling:
     )
 
 
-def with_few_blocks(spec: NormSpec, tiling: Tiling) -> Tiling | None:
+def with_few_blocks(spec: NormSpec, tiling: ForwardTiling) -> ForwardTiling | None:
     """Limits the blocks on an SM, for a fused add.
 
     With 64 KB of rows on an SM at a time, 1024 x 4096 took 0.94; with as many as fit, 1.06.
@@ -84,13 +91,13 @@ def with_few_blocks(spec: NormSpec, tiling: Tiling) -> Tiling | None:
     return replace(tiling, early_parameters=early, blocks_per_sm=blocks, few_blocks=tiling.cluster == 1)
 
 
-def for_many_rows(spec: NormSpec, target: Target, tiling: Tiling) -> Tiling:
+def for_many_rows(spec: NormSpec, target: Target, tiling: ForwardTiling) -> ForwardTiling:
     early = parameter_registers(spec, tiling) <= 32 and tiling.threads_per_row <= 512
     if spec.having(Role.TABLE) and spec.width % tiling.vector_size == 0:
-        held = max(1, min(spec.table_run, 4 // (tiling.vectors * streams(spec))))
+        held = max(1, min(spec.table_run, 4 // (tiling.vectors * full_size_count(spec))))
         return replace(tiling, rows_per_thread=held, stages=1, early_parameters=early)
     if spec.width % tiling.vector_size:
-        if takes_moments(spec) and streams(spec) == 1 and not spec.costly_steps and tiling.vectors <= 4:
+        if takes_moments(spec) and full_size_count(spec) == 1 and not spec.costly_steps and tiling.vectors <= 4:
             # Two rows share each parameter's load: 1.34 -> 1.20 at width 3001, and 1.35 -> 1.21 at 5001.
             blocks = max(2, 512 // tiling.threads) if tiling.vectors == 4 and tiling.threads <= 384 else 0
             if tiling.vectors < 4 or blocks:
@@ -101,12 +108,12 @@ def for_many_rows(spec: NormSpec, target: Target, tiling: Tiling) -> Tiling:
         return replace(tiling, block_rows=whole_warps(tiling, 1), stages=1, early_parameters=early)
     if tiling.vectors > 6:  # Staging frees the registers for a second block on each SM: 1.39 -> 1.06 at width 262144.
         return replace(tiling, stages=1, early_parameters=early, blocks_per_sm=2)
-    if target.throttled and updates_a_stream(spec) and not writes_bytes(spec):  # noqa: SIM102
+    if target.throttled and updates_a_residual(spec) and not writes_bytes(spec):  # noqa: SIM102
         if few := with_few_blocks(spec, tiling):
             return few
     if not takes_moments(spec):  # From registers, the weight is loaded late: 1.09 at 512 x 4096, against 0.82 staged.
         return replace(tiling, stages=int(not spec.costly_steps), early_parameters=early)
-    if tiling.vectors == 1 or streams(spec) > 1 or spec.costly_steps or writes_bytes(spec):
+    if tiling.vectors == 1 or full_size_count(spec) > 1 or spec.costly_steps or writes_bytes(spec):
         return tiling
     # Two rows share each load of the weight and bias: 1.04 -> 1.00 at 16384 x 4096, and 1.24 -> 1.01 at 1024 rows.
     exact = tiling.tile_columns == spec.width
@@ -118,19 +125,19 @@ def for_many_rows(spec: NormSpec, target: Target, tiling: Tiling) -> Tiling:
     return tiling
 
 
-def with_prefetch(spec: NormSpec, tiling: Tiling) -> Tiling:
+def with_prefetch(spec: NormSpec, tiling: ForwardTiling) -> ForwardTiling:
     """Adds the prefetches into the L2 cache.
 
     Looking ahead costs 3% where reads outnumber writes (a gate, FP8 output), and 3% on the widest rows.
     """
     tile = row_bytes(spec) * tiling.tile_rows
     ahead = row_bytes(spec) <= row_bytes(spec, written=True) and tiling.vectors <= 6
-    prefetched = PREFETCHED_BYTES_WITH_ADD if updates_a_stream(spec) else PREFETCHED_BYTES
+    prefetched = PREFETCHED_BYTES_WITH_ADD if updates_a_residual(spec) else PREFETCHED_BYTES
     return replace(tiling, prefetched_tiles=max(1, prefetched // tile), lookahead=LOOKAHEAD_BYTES // tile * ahead)
 
 
-def forward_tilings(spec: NormSpec, target: Target, few_rows: bool) -> Iterator[Tiling]:
-    tiling = forward_split(spec, target)
+def forward_tilings(spec: NormSpec, target: Target, few_rows: bool) -> Iterator[ForwardTiling]:
+    tiling = ForwardTiling(**vars(forward_split(spec, target)))
     if tiling.column_tiles > 1:
         yield tiling
     elif few_rows and tiling.vectors <= 6:

@@ -31,7 +31,7 @@ class Sample:
     dtype: str
     channels_last: bool
     element_bytes: int  # A pass reads this many bytes for each element.
-    streams: int
+    inputs: int  # This many are of the full size.
     parameters: int  # This many parameters lie along the channels.
     is_gradient: bool
     rounds: bool  # It rounds between its steps, which keeps their factors from being merged.
@@ -63,7 +63,7 @@ class Sample:
 
     @property
     def is_small(self) -> bool:
-        return bool(self.bytes_of(self.channels) <= self.streams * SMALL_SAMPLE)
+        return bool(self.bytes_of(self.channels) <= self.inputs * SMALL_SAMPLE)
 
     def slab_sizes(self) -> list[int]:
         """Returns the channels of whole groups that one block can hold; those that make whole vectors, if any do."""
@@ -81,14 +81,14 @@ def tiling_of(sample: Sample, channels: int, cluster: int, threads: int) -> Slab
     """Returns a tiling with about that many threads, and with two vectors in each iteration if they are small."""
     threads_along: Literal["channels", "pixels"] = "channels" if sample.channels_last else "pixels"
     batch = 2 if sample.element_bytes <= 4 else 1
-    tiling = SlabTiling(sample.vector_size, sample.vectors_along, threads_along, channels, 1, batch, 3, cluster, 0)
+    tiling = SlabTiling(sample.vector_size, sample.vectors_along, threads_along, channels, batch=batch, cluster=cluster)
     slots, lanes = tiling.channel_slots, 1
     while (
         2 * lanes * slots <= min(1.5 * threads, sample.most_threads) or lanes < 4 * (threads_along == "pixels")
     ) and (sample.pixels > cluster * lanes * tiling.step_pixels):
         lanes *= 2
     tiling = replace(tiling, pixel_lanes=lanes)
-    if sample.streams > 1:
+    if sample.inputs > 1:
         is_long = sample.parameters > 2 or sample.steps > STEPS_WITH_SILU
         needs_registers = (is_long and sample.rounds) or not sample.is_tuned
         resident = 512 if needs_registers and sample.vectors_along == "channels" else 640
@@ -122,14 +122,16 @@ def on_chip_tiling(sample: Sample, target: Target) -> SlabTiling | None:
     cluster = cluster_for(sample, channels, target)
     # A block loads, waits and then stores, so an SM needs several. With 40 KB of x in each, channels-last
     # 2 x 640 x 64 x 64 took 2.3 on the chip, and 1.68 in two passes.
-    most = 84 if cluster <= 2 else min(64, 32 * sample.streams) if sample.channels_last else 64
+    most = 84 if cluster <= 2 else min(64, 32 * sample.inputs) if sample.channels_last else 64
     if sample.bytes_of(channels) > cluster * min(most * KIB, target.shared_memory // 2):
         return None
-    if sample.streams == 1:
-        return replace(tiling_of(sample, channels, cluster, 256), ahead=8, prefetched_turns=8 if cluster <= 2 else 3)
+    if sample.inputs == 1:
+        return replace(
+            tiling_of(sample, channels, cluster, 256), ahead=8, prefetched_iterations=8 if cluster <= 2 else 3
+        )
     if sample.channels_last and cluster > 2:
-        return replace(tiling_of(sample, channels, cluster, 128), ahead=4, prefetched_turns=2)
-    return replace(tiling_of(sample, channels, cluster, 256), batch=1, ahead=6, prefetched_turns=3)
+        return replace(tiling_of(sample, channels, cluster, 128), ahead=4, prefetched_iterations=2)
+    return replace(tiling_of(sample, channels, cluster, 256), batch=1, ahead=6, prefetched_iterations=3)
 
 
 def spread_tilings(sample: Sample, target: Target) -> Iterator[SlabTiling]:
@@ -147,11 +149,11 @@ def spread_tiling(sample: Sample, target: Target) -> SlabTiling:
     """
     sizes, is_small = sample.slab_sizes() or [sample.most_channels], sample.is_small and sample.channels_last
     narrow = next((size for size in sizes if size >= 128), sizes[-1]) if is_small else sizes[-1]
-    threads = MOST_THREADS if is_small and sample.streams == 1 else 256
+    threads = MOST_THREADS if is_small and sample.inputs == 1 else 256
     tiling = tiling_of(sample, narrow if sample.channels_last else sizes[0], 1, threads)
     ring = (tiling.ahead + 1) * tiling.batch * tiling.threads * tiling.vector_size * sample.element_bytes
     batch = tiling.batch if ring <= target.shared_memory * 2 // 5 else 1
-    return replace(tiling, batch=batch, prefetched_turns=3 if sample.streams == 1 else 2)
+    return replace(tiling, batch=batch, prefetched_iterations=3 if sample.inputs == 1 else 2)
 
 
 def splits_of(sample: Sample, tiling: SlabTiling, slabs: int) -> int:
@@ -172,4 +174,4 @@ def splits_of(sample: Sample, tiling: SlabTiling, slabs: int) -> int:
 def for_batch(tiling: SlabTiling, sample: Sample, samples: int) -> SlabTiling:
     """Sets all of a tiling that depends on the batch size. That changes no bit of a result."""
     fits = samples * sample.bytes_of(sample.channels) <= MOST_PREFETCHED
-    return tiling if fits else replace(tiling, prefetched_turns=0)
+    return tiling if fits else replace(tiling, prefetched_iterations=0)

@@ -1,12 +1,12 @@
 """How many of a forward's blocks may share an SM. A launch enforces it with shared memory that it leaves unused."""
 
 from ..specs.target import Target
-from ..specs.tiling import Tiling, ceil_div
+from ..specs.tiling import ForwardTiling, ceil_div
 
 RESERVED_BYTES, GRANULE_BYTES = 1024, 128  # Each block's shared memory has this overhead and this granularity.
 
 
-def block_limit(tiling: Tiling, blocks: int, fitting: int, multiprocessors: int) -> int:
+def block_limit(tiling: ForwardTiling, blocks: int, fitting: int, multiprocessors: int) -> int:
     """Returns the most blocks that may share an SM, for a grid of `blocks` of which an SM has room for `fitting`.
 
     The next launch's blocks move in while this one runs. If only some of them find room, the rest crowd onto the SMs

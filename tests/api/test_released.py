@@ -71,7 +71,7 @@ def test_exported_programs_that_use_every_op(name, rows, kind):
 def test_an_exported_program_that_uses_every_step():
     program = torch.export.load(DATA / "every_step_0.2.pt2")
     texts = [node.args[2] for node in program.graph.nodes if "cutenorm" in str(node.target)]
-    used = {node.step for text in texts for node in from_text(text).nodes}
+    used = {node.op for text in texts for node in from_text(text).nodes}
     assert used >= {*STEP_INPUTS, "look_up", "power_of_two_scale"}
     assert_released_outputs(program.module()(*example_inputs(2)), "every_step_0.2")
 

@@ -14,7 +14,7 @@ from cutenorm import FormulaError
 from cutenorm.api.options import Options, norm_formula
 from cutenorm.formula import steps
 from cutenorm.formula.definition import Formula, Output
-from cutenorm.formula.graph import operand
+from cutenorm.formula.graph import Broadcast, operand
 from cutenorm.formula.steps import STEPS
 from cutenorm.formula.text import from_text, to_text
 
@@ -77,7 +77,7 @@ def test_every_step_is_tested():
 
 @pytest.mark.parametrize("name", IN_TORCH)
 def test_a_steps_value_and_derivative(device, name):
-    operands = tuple(operand(f"input {index}", "element", "float32") for index in range(STEPS[name].arity))
+    operands = tuple(operand(f"input {index}", Broadcast.ELEMENT, "float32") for index in range(STEPS[name].arity))
     node = STEPS[name](*operands)
     formula = Formula(operands, (), (Output("y", node, "float32", "element" if node.is_wide else "row"),))
     tensors = [3 * randn(5, 100, device=device, dtype=FP32) for _ in operands]
@@ -110,7 +110,7 @@ def check_every_way_in(device, activation, name):
     for way in ways:
         results = ([y, *torch.autograd.grad(y, x, x)] for y in (way(x), norm(x)))
         torch.testing.assert_close(*results, rtol=1e-5, atol=2e-5)
-    assert name in {node.step for node in formulas[0].nodes}
+    assert name in {node.op for node in formulas[0].nodes}
 
 
 @pytest.mark.parametrize(

@@ -92,19 +92,19 @@ def rounded(a: Value, dtype: str) -> Value:
 
 
 def fma_form(node: Node) -> tuple[Node | float, ...] | None:
-    form = STEPS[node.step].as_fma if node.inputs else None
+    form = STEPS[node.op].as_fma if node.inputs else None
     return form(*node.inputs) if form else None
 
 
 def evaluate(node: Node, value_of: Callable[[Node], Value]) -> Value:
     """Emits the instructions of a literal or a pointwise step."""
-    if node.step == "literal":
+    if node.op == "literal":
         return Float32(float(node.name))
-    if node.step == "round" and (terms := fma_form(node.inputs[0])):
+    if node.op == "round" and (terms := fma_form(node.inputs[0])):
         return rounded(
             rounded_fma(*(value_of(each) if isinstance(each, Node) else each for each in terms)), str(node.dtype)
         )
-    form = STEPS[node.step].dsl
+    form = STEPS[node.op].dsl
     assert form is not None
     return form(sys.modules[__name__], *map(value_of, node.inputs), *filter(None, [node.dtype]))
 

@@ -71,7 +71,7 @@ def pack(values: Vector, dtype: str, target: Target | None = None) -> list[Int32
 
 def is_exact_in(dtype: str, term: Node | float) -> bool:
     """Tests whether a 16-bit dtype holds all the values that a term can have. Eighths up to 16 fit in either."""
-    if isinstance(term, Node) and term.step != "literal":
+    if isinstance(term, Node) and term.op != "literal":
         return term.dtype == dtype
     value = float(term.name) if isinstance(term, Node) else term
     return abs(value) <= 16 and (8 * value).is_integer()

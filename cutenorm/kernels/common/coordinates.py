@@ -87,15 +87,11 @@ class ThreadIndex:
         self.leads = (self.in_row == 0) & (rank == 0)
 
 
-def thread_value_layout(tiling: Tiling, values: int) -> cute.Layout:
-    """Returns the layout that maps ((lane, warp), (value, vector)) to a position in a block's part of a row.
-
-    A vector has `values` values.
-    """
-    lanes, vectors = tiling.lanes, tiling.vectors
-    return cute.make_layout(
-        ((lanes, tiling.warps), (values, vectors)), stride=((values, lanes * vectors * values), (1, lanes * values))
-    )
+def row_layout(tiling: Tiling, values: int, blocks: int = 1) -> cute.Layout:
+    """Returns a row as ((a warp's values, the warps), (a thread's vectors, the blocks)). A vector has `values`."""
+    run, vectors = tiling.lanes * values, tiling.vectors
+    shape = ((run, tiling.warps), (vectors, blocks))
+    return cute.make_layout(shape, stride=((1, run * vectors), (run, run * vectors * tiling.warps)))
 
 
 class Columns(NoLoopState):
@@ -111,12 +107,6 @@ class Columns(NoLoopState):
             self.block = Int64(column_tile) * tiling.cluster + Int64(thread.rank)
         self.last_first = tiling.tile_columns * tiling.column_tiles - self.per_warp
         self.tail = width % tiling.vector_size  # This many elements follow the last whole vector.
-
-    def partition(self, atom: cute.CopyAtom, tile: cute.Tensor, values: int) -> list[cute.Tensor]:
-        """Returns this thread's vectors of a block's part of a row, through a thread-value tiled copy."""
-        tiled_copy = cute.make_tiled_copy(atom, thread_value_layout(self.tiling, values), (cute.size(tile),))
-        own = cute.logical_divide(tiled_copy.get_slice(self.thread.in_row).partition_S(tile), cute.make_layout(values))
-        return [cute.coalesce(own[None, k]) for k in range(self.tiling.vectors)]
 
     def start(self, k: int) -> Index:
         """Returns the first column of vector `k`."""

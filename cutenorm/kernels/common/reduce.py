@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from cutlass import Float32, Int32, Int64, cute, range_constexpr
 
+from ...formula.graph import Node
+from ...formula.steps import STEPS
 from ...specs.tiling import exchanged_values, power_of_two
 from .strided import Context
 from .values import NoLoopState, Scalar, pairwise, registers, select
@@ -45,6 +47,10 @@ MOMENTS = {"centre": 1, "deviations": 2}  # Where each of these steps finds its 
 MERGES: dict[str | None, Merge] = {"sum": add, "max": larger, "moments": merge_moments}
 
 
+def merge_of(reductions: list[Node]) -> Merge:
+    return MERGES[STEPS[reductions[0].op].merge]
+
+
 def each_varying(state: State, change: Callable[[Float32], Float32]) -> State:
     return [value if isinstance(value, float) else change(value) for value in state]
 
@@ -66,10 +72,10 @@ class RowReducer(NoLoopState):
         self.warps = self.tiling.warps * self.tiling.cluster  # This many warps share a row.
         if self.warps == 1:
             return
-        # (warp, value, row, buffer). Two buffers take turns, so one barrier for each exchange is enough.
+        # (warp, value, row, buffer). Two buffers take turns, so one barrier for each round is enough.
         shape = (power_of_two(self.warps), exchanged_values(context.spec, self.tiling), self.tiling.block_rows, 2)
         self.buffers = context.shared.tensor(Float32, cute.make_layout(shape))
-        self.turn = registers(1, Int32)
+        self.rounds_done = registers(1, Int32)
         if self.tiling.cluster > 1:
             self.barriers = context.shared.tensor(Int64, cute.make_layout(2)).iterator
             self.initialise_barriers()
@@ -83,21 +89,20 @@ class RowReducer(NoLoopState):
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
 
-    def reduce(self, states: list[State], merge: Merge) -> list[State]:
-        """Takes a state for each row that this thread holds, and returns the whole rows' states."""
-        states = [butterfly(state, merge, self.tiling.lanes) for state in states]
+    def across_warps(self, states: list[State], merge: Merge) -> list[State]:
+        """Takes this warp's state of each row that this thread holds, and returns the whole rows' states."""
         if self.warps == 1:
             return states
-        turn = self.turn[0]
-        self.turn[0] = turn + 1
+        number = self.rounds_done[0]
+        self.rounds_done[0] = number + 1
         values = [value for state in states for value in state if not isinstance(value, float)]
-        lists = [self.buffers[None, index, self.thread.row, turn & 1] for index in range(len(values))]
-        (self.exchange_in_block if self.tiling.cluster == 1 else self.exchange_in_cluster)(values, lists, turn)
+        lists = [self.buffers[None, index, self.thread.row, number & 1] for index in range(len(values))]
+        (self.exchange_in_block if self.tiling.cluster == 1 else self.exchange_in_cluster)(values, lists, number)
         unread = iter(lists)
         return [self.collect(each_varying(state, lambda _: next(unread)), merge) for state in states]
 
     @cute.jit
-    def exchange_in_block(self, values: list[Float32], lists: list[cute.Tensor], turn: Int32) -> None:
+    def exchange_in_block(self, values: list[Float32], lists: list[cute.Tensor], number: Int32) -> None:
         """Puts each of this warp's values in its list, and waits for the other warps'."""
         if self.thread.lane == 0:
             for index in range_constexpr(len(values)):
@@ -106,20 +111,20 @@ class RowReducer(NoLoopState):
         cute.arch.barrier()
 
     @cute.jit
-    def exchange_in_cluster(self, values: list[Float32], lists: list[cute.Tensor], turn: Int32) -> None:
+    def exchange_in_cluster(self, values: list[Float32], lists: list[cute.Tensor], number: Int32) -> None:
         """Sends each of this warp's values to every block of the cluster, and waits for the others'. Lane i writes to
         block i.
 
         Each block's barrier counts the bytes that have arrived.
         """
-        barrier = self.barriers + (turn & 1)
+        barrier = self.barriers + (number & 1)
         if self.thread.in_block == 0:
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * len(values) * self.warps * self.tiling.block_rows)
         if self.thread.lane < self.tiling.cluster:
             for index in range_constexpr(len(values)):
                 cell = cute.recast_ptr(lists[index].iterator + self.thread.warp, dtype=Int32)
                 cute.arch.store_async_dsmem(cell, Float32.bitcast(values[index], Int32), barrier, self.thread.lane)
-        cute.arch.mbarrier_wait(barrier, (turn >> 1) & 1)
+        cute.arch.mbarrier_wait(barrier, (number >> 1) & 1)
 
     def collect(self, lists: State, merge: Merge) -> State:
         """Merges the warps' states. Each entry of `lists` that is no float is a tensor with a value for each warp."""

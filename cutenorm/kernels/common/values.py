@@ -50,6 +50,14 @@ def registers(count: int, dtype: type[Numeric] = Float32) -> cute.Tensor:
     return tensor
 
 
+def in_registers(words: Words) -> cute.Tensor:
+    """Returns a vector's words as a tensor, shaped as a copy atom of up to four words takes them."""
+    per_copy = min(len(words), 4)
+    tensor = cute.make_rmem_tensor(len(words), Int32)
+    tensor.store(vector_of(words, Int32))
+    return cute.make_tensor(tensor.iterator, cute.make_layout(((per_copy, len(words) // per_copy),)))
+
+
 def elements(vector: Vector) -> list[Numeric]:
     return list(vector.to_elements())
 

@@ -13,7 +13,7 @@ from ..common.coordinates import split_index, widened
 from ..common.low_level import loop, when
 from ..common.reduce import Merge, State, add, butterfly, merge_moments
 from ..common.values import Index, NoLoopState, elements, pairwise, registers, select, vector_of
-from .place import Place
+from .coordinates import SlabCoordinates
 
 IN_FLIGHT = 4  # A thread reads this many entries of a list at once.
 
@@ -25,23 +25,23 @@ def merge_any_moments(first: State, second: State) -> State:
 
 
 class GroupMerger(NoLoopState):
-    def __init__(self, place: Place, shared: SharedMemory) -> None:
-        self.place, self.spec, self.tiling = place, place.spec, place.tiling
+    def __init__(self, coordinates: SlabCoordinates, shared: SharedMemory) -> None:
+        self.coordinates, self.spec, self.tiling = coordinates, coordinates.spec, coordinates.tiling
         self.table = shared.tensor(Float32, cute.make_layout(self.spec.table_floats)).iterator
-        shapes = [(self.spec.slab_groups, state_size(each)) for each in self.spec.exchanges]
+        shapes = [(self.spec.slab_groups, state_size(each)) for each in self.spec.rounds]
         self.totals = [shared.tensor(Float32, cute.make_layout(shape)) for shape in shapes]
         self.inboxes = [shared.tensor(Float32, cute.make_layout((*shape, self.tiling.cluster))) for shape in shapes]
         self.has_peers = self.tiling.cluster > 1 and self.spec.passes[0] < len(shapes)
         if self.has_peers:
             self.barriers = shared.tensor(Int64, cute.make_layout(len(shapes))).iterator
-            with when(place.thread == 0):
+            with when(coordinates.thread == 0):
                 for index in range(len(shapes)):
                     cute.arch.mbarrier_init(self.barriers + index, 1)
             cute.arch.mbarrier_init_fence()
             cute.arch.cluster_arrive_relaxed()  # The wait for the others comes after the first pass.
 
     def merge_of(self, number: int) -> Merge:
-        return merge_any_moments if STEPS[self.spec.exchanges[number][0].step].merge == "moments" else add
+        return merge_any_moments if STEPS[self.spec.rounds[number][0].op].merge == "moments" else add
 
     def merged_lists(
         self, lists: int, length: Index, size: int, read: Callable[[Index, Index], State], merge: Merge
@@ -57,7 +57,7 @@ class GroupMerger(NoLoopState):
             power_of_two(length) if isinstance(length, int) else WARP,
         )
         at_once = min(IN_FLIGHT, ceil_div(length, lanes)) if isinstance(length, int) else IN_FLIGHT
-        team, lane = split_index(self.place.thread, lanes)
+        team, lane = split_index(self.coordinates.thread, lanes)
         with loop(0, lists, threads // lanes) as first:
             own, total = first + team, registers(size)
             with when(own < lists), loop(lane, Int32(length), lanes * at_once) as start:
@@ -79,7 +79,7 @@ class GroupMerger(NoLoopState):
 
         Each thread has states for some neighbouring columns of a table, and each list is a run of its columns.
         """
-        place, tiling, size = self.place, self.tiling, len(states[0])
+        coordinates, tiling, size = self.coordinates, self.tiling, len(states[0])
         columns, lanes = tiling.channel_slots * len(states), tiling.pixel_lanes
         strides = (1, columns) if tiling.threads_along == "channels" else (lanes, 1)
         table = cute.make_tensor(
@@ -87,11 +87,11 @@ class GroupMerger(NoLoopState):
         )
         width = tiling.channels_per_thread // len(states)  # A column has this many channels.
         cute.arch.barrier()  # The last table has been read.
-        with when(place.works):
+        with when(coordinates.works):
             for index, state in enumerate(states):
                 for part, value in enumerate(state):
-                    table[place.slot * len(states) + index, place.lane, part] = select(
-                        place.holds(index * width), value, 0.0
+                    table[coordinates.slot * len(states) + index, coordinates.lane, part] = select(
+                        coordinates.holds(index * width), value, 0.0
                     )
         cute.arch.barrier()
         run = tiling.channels // width // lists
@@ -124,7 +124,7 @@ class GroupMerger(NoLoopState):
                 self.keep(number, group, state)
                 continue
             cell = self.in_workspace(
-                number, group, self.place.split * self.spec.parts + self.place.part, "written_length"
+                number, group, self.coordinates.split * self.spec.parts + self.coordinates.part, "written_length"
             )
             cell.store(vector_of(state + [0.0] * (cute.size(cell) - size)))
 
@@ -133,11 +133,11 @@ class GroupMerger(NoLoopState):
         inbox, barrier = self.inboxes[number], self.barriers + number
         if number == self.spec.passes[0]:
             cute.arch.cluster_wait()
-        with when(self.place.thread == 0):
+        with when(self.coordinates.thread == 0):
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * cute.size(inbox))
         for group, state in merged:
             for part, value in enumerate(state):
-                cell = cute.recast_ptr(inbox.iterator + inbox.layout((group, part, self.place.rank)), dtype=Int32)
+                cell = cute.recast_ptr(inbox.iterator + inbox.layout((group, part, self.coordinates.rank)), dtype=Int32)
                 for peer in range(self.tiling.cluster):
                     cute.arch.store_async_dsmem(cell, Float32.bitcast(value, Int32), barrier, Int32(peer))
         cute.arch.mbarrier_wait(barrier, 0)
@@ -150,20 +150,20 @@ class GroupMerger(NoLoopState):
     def totals_of(self, number: int) -> list[State]:
         """Returns the state of the whole group, for each of this thread's channels."""
         cute.arch.barrier()
-        totals, size = self.totals[number], state_size(self.spec.exchanges[number])
-        groups = map(self.place.group, range(0, self.tiling.channels_per_thread, self.spec.unit))
+        totals, size = self.totals[number], state_size(self.spec.rounds[number])
+        groups = map(self.coordinates.group, range(0, self.tiling.channels_per_thread, self.spec.unit))
         return [state for group in groups for state in [[totals[group, part] for part in range(size)]] * self.spec.unit]
 
     def in_workspace(self, number: int, group: Index, entry: Index, length: str) -> cute.Tensor:
         """Finds a state in the workspace, whose axes are (sample, group, entry, state)."""
-        place, pitch = self.place, state_pitch(self.spec.exchanges[number])
-        own_list = widened(place.sample) * self.spec.groups + widened(place.first_group + group)
-        offset = (own_list * place.arguments[length] + widened(entry)) * (4 * pitch)
-        return memory(place.arguments[f"states{number}"] + offset, Float32, pitch)
+        coordinates, pitch = self.coordinates, state_pitch(self.spec.rounds[number])
+        own_list = widened(coordinates.sample) * self.spec.groups + widened(coordinates.first_group + group)
+        offset = (own_list * coordinates.arguments[length] + widened(entry)) * (4 * pitch)
+        return memory(coordinates.arguments[f"states{number}"] + offset, Float32, pitch)
 
     def from_workspace(self, number: int) -> list[State]:
         """Loads the totals that an earlier launch has left in the workspace."""
-        size, length = state_size(self.spec.exchanges[number]), self.place.arguments["read_length"]
+        size, length = state_size(self.spec.rounds[number]), self.coordinates.arguments["read_length"]
 
         def read(group: Index, entry: Index) -> State:
             return elements(self.in_workspace(number, group, entry, "read_length").load())[:size]
@@ -177,15 +177,15 @@ class GroupMerger(NoLoopState):
 
         The axes of each workspace are (sample, split, channel).
         """
-        place, channels = self.place, self.spec.channels
+        coordinates, channels = self.coordinates, self.spec.channels
         pitch = ceil_div(channels, 4) * 4
-        row = (widened(place.sample) * place.arguments["splits"] + widened(place.split)) * pitch
+        row = (widened(coordinates.sample) * coordinates.arguments["splits"] + widened(coordinates.split)) * pitch
         for name, values in sums.items():
             values = values if self.tiling.vectors_along == "channels" else [pairwise(values, operator.add)]
             for channel, (value,) in self.over_block([[each] for each in values], self.tiling.channels, add):
-                cell = place.arguments[name] + (row + widened(place.first_channel + channel)) * 4
-                with when(isinstance(place.channels, int) or channel < place.channels):
+                cell = coordinates.arguments[name] + (row + widened(coordinates.first_channel + channel)) * 4
+                with when(isinstance(coordinates.channels, int) or channel < coordinates.channels):
                     memory(cell, Float32).fill(value)
                     for padding in range(1, pitch - channels + 1):  # The finishing kernel reads the padding too.
-                        with when(place.first_channel + channel == channels - 1):
+                        with when(coordinates.first_channel + channel == channels - 1):
                             memory(cell + 4 * padding, Float32).fill(0.0)

@@ -32,7 +32,7 @@ class TableRow:
         """Returns whether a column has an entry in the table, and that entry's address."""
         index = (self.pairing.pair if self.per_pair else self.pairing.place)(column_of(columns, k, element))
         exists = both(both(self.valid, columns.holds(k, element)), known(columns, k, self.pairing.rotates, element))
-        return exists, self.address + widened(index) * self.copy.step
+        return exists, self.address + widened(index) * self.copy.column_stride
 
     def fetch(self, columns: Columns, k: int) -> Pending:
         copy, whole = self.copy, self.pairing.keeps_whole(self.size)

@@ -18,15 +18,15 @@ TILE_BYTES = TILE_ROWS * TILE_BLOCKS
 class PackedCopy(StridedCopy):
     """Stores FP4 codes. A byte holds two, so a vector's codes fit in one word."""
 
-    def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
+    def store_the_rest(self, row: Row, columns: Columns, k: int, words: Words) -> None:
         size = self.tiling.vector_size // 2
-        address = self.address(row, columns.start(0) >> 1) + k * self.tiling.lanes * size * self.step
+        address = self.address(row, columns.start(0) >> 1) + k * self.tiling.lanes * size * self.column_stride
         with when(both(row.valid, columns.holds(k))):
             if self.operand.access is Access.VECTOR:
                 store_element(address, size, words[0])
             else:
                 for index in range(size):
-                    store_element(address + index * self.step, 1, element_bits(words, index, 1))
+                    store_element(address + index * self.column_stride, 1, element_bits(words, index, 1))
 
 
 class ScaleCopy(StridedCopy):
@@ -41,8 +41,8 @@ class ScaleCopy(StridedCopy):
         # A thread's vectors are this many blocks apart.
         self.spacing = self.tiling.lanes * self.tiling.vector_size // block
 
-    def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
-        address = self.address(row, Uint32(columns.start(0)) // self.block) + k * self.spacing * self.step
+    def store_the_rest(self, row: Row, columns: Columns, k: int, words: Words) -> None:
+        address = self.address(row, Uint32(columns.start(0)) // self.block) + k * self.spacing * self.column_stride
         with when(both(row.valid, columns.holds(k))):
             store_element(address, self.itemsize, words[0])
 
@@ -59,7 +59,7 @@ class SwizzledCopy(ScaleCopy):
         self.start, self.blocks = context.arguments[operand.name], context.spec.width // block
         self.tiles = ceil_div(self.blocks, TILE_BLOCKS)  # This many tiles lie side by side.
 
-    def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
+    def store_the_rest(self, row: Row, columns: Columns, k: int, words: Words) -> None:
         number = row.address(self.operand, self.context.arguments) - self.start
         band, within = Uint32(number >> 7), Int32(number) & (TILE_ROWS - 1)
         first_tile = self.start + Int64(band) * (self.tiles * TILE_BYTES)

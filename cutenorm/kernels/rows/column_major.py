@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cutlass import Float32, Int32, Int64, cute
 
 from ...specs.rows import Operand
-from ...specs.tiling import SECTOR, ceil_div, next_tile_bytes, tile_pitch
+from ...specs.tiling import SECTOR, ForwardTiling, ceil_div, next_tile_bytes, tile_pitch
 from ..common.addresses import (
     copy_if,
     load_element,
@@ -24,7 +24,7 @@ from ..common.addresses import (
 from ..common.convert import element_bits, joined, transpose_words
 from ..common.coordinates import Columns, Row, split_index
 from ..common.low_level import loop, when
-from ..common.strided import Context, Pending, StridedCopy
+from ..common.strided import Context, Pending, StridedCopy, pending_in
 from ..common.values import Index, Predicate, Words, both, elements, registers, select, vector_of
 from .copies import ScalarCopy
 
@@ -73,9 +73,9 @@ class ColumnMajorCopy(StridedCopy):
         words = registers(self.vector_words, Int32)
         with when(both(row.valid, columns.holds(k))):
             words.store(memory(self.vector_address(row, columns, k), Int32, self.vector_words).load())
-        return lambda: elements(words.load())
+        return pending_in(words)
 
-    def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
+    def store_the_rest(self, row: Row, columns: Columns, k: int, words: Words) -> None:
         with when(columns.holds(k)):
             store_words(self.vector_address(row, columns, k), words)
 
@@ -96,12 +96,15 @@ class ColumnMajorCopy(StridedCopy):
                 for index in range(size)
             ]
             return Patch(
-                exists, [(guard, outside + index * self.step) for index, guard in enumerate(guards)], rows, staged
+                exists,
+                [(guard, outside + index * self.column_stride) for index, guard in enumerate(guards)],
+                rows,
+                staged,
             )
 
         at_once = min(at_once, ceil_div(vectors, stride))
         with when(row.valid), loop(first_vector, vectors, stride * at_once) as vector:
-            others = [vector + turn * stride for turn in range(1, at_once)]
+            others = [vector + index * stride for index in range(1, at_once)]
             yield [
                 patch(vector, True),
                 *(patch(other, vectors % (stride * at_once) == 0 or other < vectors) for other in others),
@@ -132,7 +135,7 @@ class ColumnMajorCopy(StridedCopy):
         return [self.load_column(guard, staged if self.stage_bytes else address) for (guard, address), staged in pairs]
 
     def fill(self, row_at: RowAt) -> None:
-        for patches in self.patches(row_at, self.tiling.patches):
+        for patches in self.patches(row_at, self.tiling.patches if isinstance(self.tiling, ForwardTiling) else 1):
             loaded = [self.load_patch(patch) for patch in patches]
             for patch, columns in zip(patches, loaded, strict=True):
                 lines = [elements(column.load()) for column in columns]
@@ -164,7 +167,7 @@ class ColumnMajorCopy(StridedCopy):
             return
         arguments, size = self.context.arguments, self.tiling.tile_rows * self.width * self.itemsize
         image = arguments[f"{self.operand.name}_stride0"]
-        dense = (image == self.step * self.width) & (self.step == arguments["size1"] * self.itemsize)
+        dense = (image == self.column_stride * self.width) & (self.column_stride == arguments["size1"] * self.itemsize)
         inside = (Int64(tile) + 1) * self.tiling.tile_rows <= arguments["rows"]
         start, stride = self.context.thread.in_block * SECTOR, self.tiling.threads * SECTOR
         with when(dense & inside & (image <= self.tiling.lookahead * size)), loop(start, size, stride) as offset:

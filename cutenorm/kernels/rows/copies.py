@@ -10,50 +10,56 @@ from ...specs.rows import Operand
 from ...specs.tiling import ceil_div, ring_stages
 from ..common.addresses import copy_if, load_element, memory, pointer, prefetch_l2, store_element, word_atom
 from ..common.convert import pack, unpack_word
-from ..common.coordinates import Columns, Row, split_index
-from ..common.strided import Context, Pending, StridedCopy
-from ..common.values import Index, NoLoopState, Words, both, elements, registers, vector_of
+from ..common.coordinates import Columns, Row, row_layout, split_index
+from ..common.strided import Context, Pending, StridedCopy, pending_in
+from ..common.values import Index, NoLoopState, Words, both, registers, vector_of
 
 
 class VectorCopy(StridedCopy):
+    """Describes aligned rows for a tiled copy. The kernels' own bodies copy the full-size ones."""
+
     def __init__(self, operand: Operand, context: Context) -> None:
         super().__init__(operand, context)
-        self.atom = word_atom(self.vector_words)
-        self.block_words = self.tiling.threads_per_row * self.tiling.vectors * self.vector_words
+        self.load_atom = self.atom = word_atom(self.vector_words)
+        self.tile_shape = (self.tiling.threads_per_row * self.vector_words, self.tiling.vectors)
 
-    def global_vectors(self, row: Row, columns: Columns) -> list[cute.Tensor]:
-        """Cuts this block's tile out of a row, and returns this thread's vectors of it."""
+    def whole_row(self, row: Row) -> cute.Tensor:
         start = pointer(self.address(row), Int32, min(4 * self.vector_words, 16))
-        blocks = ceil_div(columns.width, self.tiling.block_columns)
-        whole_row = cute.make_tensor(start, cute.make_layout(blocks * self.block_words))
-        tile = cute.local_tile(whole_row, (self.block_words,), (columns.block,))
-        return columns.partition(self.atom, tile, self.vector_words)
+        blocks = ceil_div(self.context.spec.width, self.tiling.block_columns)
+        return cute.make_tensor(start, row_layout(self.tiling, self.vector_words, blocks))
+
+    def tile(self, row: Row, columns: Columns) -> cute.Tensor:
+        return cute.local_tile(self.whole_row(row), self.tile_shape, (0, columns.block))
+
+    def partition(self, tile: cute.Tensor) -> cute.Tensor:
+        """Returns this thread's part of a tile, in which `[None, 0, k]` is vector `k`."""
+        threads, words = cute.make_layout(self.tiling.threads_per_row), cute.make_layout(self.vector_words)
+        return (
+            cute.make_tiled_copy_tv(self.atom, threads, words).get_slice(self.context.thread.in_row).partition_S(tile)
+        )
 
     @cute.jit
-    def read(self, source: cute.Tensor, row: Row, columns: Columns, k: int) -> cute.Tensor:
-        words = registers(self.vector_words, Int32)
-        copy_if(both(row.valid, columns.holds_all(k)), self.atom, source, words)
-        if const_expr(columns.may_hold_tail(k)):  # noqa: SIM102  (the first test is made by the compiler)
+    def read(self, tile: cute.Tensor, row: Row, columns: Columns, k: int) -> cute.Tensor:
+        source, words = self.partition(tile)[None, 0, k], registers(self.vector_words, Int32)
+        copy_if(both(row.valid, columns.holds_all(k)), self.atom, cute.coalesce(source), words)
+        if const_expr(columns.may_hold_tail(k)):  # noqa: SIM102  (The compiler makes the first test.)
             if columns.holds_tail(k):
                 words.store(vector_of(StridedCopy.fetch(self, row, columns, k)(), Int32))
         return words
 
     def fetch(self, row: Row, columns: Columns, k: int) -> Pending:
-        words = self.read(self.global_vectors(row, columns)[k], row, columns, k)
-        return lambda: elements(words.load())
+        return pending_in(self.read(self.tile(row, columns), row, columns, k))
 
     @cute.jit
-    def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
-        source = cute.make_rmem_tensor(self.vector_words, Int32)
-        source.store(vector_of(words, Int32))
-        copy_if(both(row.valid, columns.holds_all(k)), self.atom, source, self.global_vectors(row, columns)[k])
+    def store_the_rest(self, row: Row, columns: Columns, k: int, words: Words) -> None:
         if const_expr(columns.may_hold_tail(k)):  # noqa: SIM102
             if columns.holds_tail(k):
-                StridedCopy.store(self, row, columns, k, words)
+                StridedCopy.store_the_rest(self, row, columns, k, words)
 
     def prefetch(self, row: Row, columns: Columns) -> None:
-        for k, vector in enumerate(self.global_vectors(row, columns)):
-            prefetch_if(both(row.valid, columns.holds(k)), vector)
+        own = self.partition(self.tile(row, columns))
+        for k in range(self.tiling.vectors):
+            prefetch_if(both(row.valid, columns.holds(k)), own[None, 0, k])
 
 
 @cute.jit
@@ -70,26 +76,23 @@ class StagedCopy(VectorCopy):
 
     def __init__(self, operand: Operand, context: Context) -> None:
         super().__init__(operand, context)
-        self.ring = self.allocate_ring()
+        self.load_atom, self.ring = word_atom(self.vector_words, asynchronous=True), self.allocate_ring()
 
     def allocate_ring(self) -> cute.Tensor:
         tiling = self.tiling
-        shape = (self.block_words, tiling.block_rows, tiling.rows_per_thread, ring_stages(self.operand, tiling))
-        return self.context.shared.tensor(Int32, cute.make_layout(shape))
+        slots = (tiling.block_rows, tiling.rows_per_thread, ring_stages(self.operand, tiling))
+        return self.context.shared.tensor(Int32, cute.make_layout((cute.size(self.tile_shape), *slots)))
 
-    def shared_vectors(self, row: Row, columns: Columns, stage: Index) -> list[cute.Tensor]:
-        tile = self.ring[None, self.context.thread.row, row.index, stage]
-        return columns.partition(self.atom, tile, self.vector_words)
+    def ring_slot(self, row: Row, stage: Index) -> cute.Tensor:
+        """Returns the tile of shared memory through which a row comes."""
+        slot = self.ring[None, self.context.thread.row, row.index, stage]
+        return cute.make_tensor(slot.iterator, row_layout(self.tiling, self.vector_words))
 
     def start(self, row: Row, columns: Columns, stage: Index) -> None:
-        cp_async = word_atom(self.vector_words, asynchronous=True)
-        pairs = zip(self.global_vectors(row, columns), self.shared_vectors(row, columns, stage), strict=True)
-        for k, (source, target) in enumerate(pairs):
-            copy_if(both(row.valid, columns.holds_all(k)), cp_async, source, target)
+        """Starts whatever copies the kernel's own tiled copy does not, which here is none."""
 
     def fetch_staged(self, row: Row, columns: Columns, k: int, stage: Index) -> dict[int, Pending]:
-        words = self.read(self.shared_vectors(row, columns, stage)[k], row, columns, k)
-        return {k: lambda: elements(words.load())}
+        return {k: pending_in(self.read(self.ring_slot(row, stage), row, columns, k))}
 
 
 class ScalarCopy(NoLoopState):

@@ -3,31 +3,32 @@
 All of this runs while the kernel is traced. Asking for a node emits the instructions that it still lacks.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import product
 
-import cutlass
 from cutlass import Float32, Int32, cute
 
 from ...formula.analysis import is_zero_outside
 from ...formula.definition import Output
 from ...formula.dtypes import HALVES
-from ...formula.graph import Node
+from ...formula.graph import Broadcast, Node
 from ...formula.pairing import Pairing
 from ...formula.steps import STEPS, rounded
+from ...specs.groups import state_size
 from ...specs.rows import SHARING_ROWS, Operand, Role
 from ..common import arithmetic
 from ..common.arithmetic import Value
 from ..common.convert import is_exact_in, pack, packed_constant, packed_fma, unpack
 from ..common.coordinates import Row
-from ..common.reduce import MERGES, MOMENTS, Merge, State
-from ..common.strided import Pending
+from ..common.low_level import loop
+from ..common.reduce import MOMENTS, State, merge_of
+from ..common.strided import Pending, pending_in
 from ..common.values import Index, NoLoopState, Scalar, Vector, Words, elements, registers, vector_of
 from .angles import TableRow
 from .copies import StagedCopy
 from .rotation import if_rotated
-from .thread_block import ThreadBlock, prefetch_each
+from .thread_block import ThreadBlock
 
 Key = tuple[Node, int, int]  # A key is a node, one of the thread's rows, and one of its vectors.
 
@@ -44,11 +45,22 @@ class Fragments(NoLoopState):
         self.values: dict[Key, Value] = {}
         self.packed: dict[Key, Words] = {}
 
-    def in_column_tile(self, column_tile: Index) -> "Fragments":
-        other = Fragments(self.block, self.rows, self.stage)
-        other.columns, other.scalars = self.block.columns(column_tile), self.scalars
-        other.load()
-        return other
+    def column_tiles(self) -> Iterator["Fragments"]:
+        """Yields these fragments. A row that does not fit on the chip is read again, a column tile at a time."""
+        if self.block.tiling.column_tiles == 1:
+            yield self
+            return
+        with loop(0, self.block.tiling.column_tiles) as column_tile:
+            part = Fragments(self.block, self.rows, self.stage)
+            part.columns, part.scalars = self.block.columns(column_tile), self.scalars
+            if self.block.staged:
+                cute.arch.sync_warp()  # The other lanes have read the column tile before this one.
+            part.load()
+            yield part
+
+    def hold(self, name: str, row: Row, own: cute.Tensor) -> None:
+        """Notes the registers into which the kernel's body loads this thread's part of a row."""
+        self.pending |= {(name, row.index, k): pending_in(own[None, 0, k]) for k in self.vectors}
 
     def fetch(self, name: str, row: Row, k: int) -> Pending:
         copy, spec = self.block.copies[name], self.block.spec
@@ -85,8 +97,9 @@ class Fragments(NoLoopState):
         It skips those that an index picks from, since the previous kernel may still be writing the index.
         """
         for row in dict.fromkeys(map(self.table_reader, self.rows)):
-            prefetch_each([self.block.copies[each.name] for each in self.block.column_tables], row, self.columns)
-            for step in (each for each in self.block.angles if each.inputs[0].step == "table"):
+            for table in self.block.column_tables:
+                self.block.copies[table.name].prefetch(row, self.columns)
+            for step in (each for each in self.block.angles if each.inputs[0].broadcast is Broadcast.TABLE):
                 self.table_row(step, row).prefetch(self.columns)
 
     def request(self, operands: Iterable[Operand]) -> None:
@@ -96,20 +109,32 @@ class Fragments(NoLoopState):
                 for k in self.vectors:
                     self.fetch(operand.name, row, k)
 
+    def load_the_rest(self) -> None:
+        """Loads all that the kernel's own body has not, and computes the per-row values that need no reduction."""
+        if self.block.tiling.column_tiles == 1:
+            if self.block.staged and self.block.spec.kernel == "backward" and not self.block.tiling.stages:
+                cute.arch.sync_warp()  # The other lanes have read the tile before this one.
+            self.load()
+        self.compute_row_scalars()
+
     def load(self) -> None:
-        """Starts all copies of the rows, and then waits for those that go through shared memory."""
+        """Starts the copies that are still missing, and then waits for those that go through shared memory."""
         block = self.block
-        through_shared = block.staged and not block.copies_ahead
+        is_ring_filled = block.spec.kernel == "backward" and block.tiling.stages > 0  # Its loop does that.
+        through_shared = block.staged and not is_ring_filled
         if through_shared:
-            block.start_copies(self.rows, self.columns, 0)
-        self.request(block.streams)
+            for row, copy in product(self.rows, block.staged.values()):
+                copy.start(row, self.columns, 0)
+            cute.arch.cp_async_commit_group()
+        self.request(block.full_size_inputs)
         self.request(block.column_tables)
         for step, row, k in product(block.angles, self.rows, self.vectors):
             self.fetch_angles(step, row, k)
         if block.tiling.early_parameters:
             self.request(block.parameters)
         if through_shared:
-            block.wait_for_copies()
+            cute.arch.cp_async_wait_group(0)
+            cute.arch.sync_warp()
 
     def free_registers(self) -> None:
         """Forgets values, to free their registers.
@@ -131,22 +156,22 @@ class Fragments(NoLoopState):
         return self.values[node, row.index, k]
 
     def compute(self, node: Node, row: Row, k: int) -> Value:
-        if node.step == "per_column":
+        if node.op == "per_column":
             return Float32(1 / self.block.spec.width)
-        if node.step == "number":
+        if node.op == "number":
             return self.block.arguments[node.name]
-        if node.step == "row":
+        if node.broadcast is Broadcast.ROW:
             return self.block.scalar_copies[node.name].load(row, self.stage)
-        if node.step == "index":
+        if node.broadcast is Broadcast.INDEX:
             reader = self.table_reader(row)
             return self.block.scalar_copies[node.name].load_index(row) if reader is row else self.value(node, reader)
-        if node.step == "angles":
+        if node.op == "angles":
             return unpack(self.fetch_angles(node, row, k)(), table_dtype(node))
-        if node.step in ("rotate", "if_rotated"):
+        if node.op in ("rotate", "if_rotated"):
             return vector_of(self.moved(node, "float32", row, k), Int32).bitcast(Float32)
         if node.is_wide and (not node.inputs or node.dtype in HALVES):
             return unpack(self.words(node, str(node.dtype), row, k), str(node.dtype))
-        if node.inputs and STEPS[node.step].positional and (form := STEPS[node.step].dsl):
+        if node.inputs and STEPS[node.op].positional and (form := STEPS[node.op].dsl):
             others = (self.value(each, row, k) for each in node.inputs[1:])
             return form(arithmetic, self.vector(node.inputs[0], row, k), *others, self.columns.start(k))
         return arithmetic.evaluate(node, lambda each: self.value(each, row, k))
@@ -154,7 +179,7 @@ class Fragments(NoLoopState):
     def moved(self, node: Node, dtype: str, row: Row, k: int) -> Words:
         """Emits a rotation's step, on inputs that are rounded to `dtype`."""
         pairing = Pairing.of(node)
-        if node.step == "if_rotated":
+        if node.op == "if_rotated":
             return if_rotated(pairing, self.columns, k, *(self.words(each, dtype, row, k) for each in node.inputs[:2]))
         key = node if dtype == "float32" else rounded(node, dtype)
         if (key, row.index, k) not in self.packed:
@@ -186,14 +211,14 @@ class Fragments(NoLoopState):
 
         An add or a multiply of halves takes one instruction for two of them, and gives the same bits.
         """
-        if node.step == "angles" and table_dtype(node) == dtype:
+        if node.op == "angles" and table_dtype(node) == dtype:
             return self.fetch_angles(node, row, k)()
-        if node.step in ("rotate", "if_rotated") and Pairing.of(node).keeps_whole(self.block.tiling.vector_size):
+        if node.op in ("rotate", "if_rotated") and Pairing.of(node).keeps_whole(self.block.tiling.vector_size):
             return self.moved(node, dtype, row, k)
         terms = arithmetic.fma_form(node)
         if not terms or not all(is_exact_in(dtype, term) for term in terms):
             return self.words(node, dtype, row, k)
-        numbers = [float(term.name) if isinstance(term, Node) and term.step == "literal" else term for term in terms]
+        numbers = [float(term.name) if isinstance(term, Node) and term.op == "literal" else term for term in terms]
         inputs = [
             self.words(term, dtype, row, k)
             if isinstance(term, Node)
@@ -215,48 +240,34 @@ class Fragments(NoLoopState):
 
     def shares(self, reductions: list[Node]) -> list[State]:
         """Returns, for each row, what this thread's columns contribute to these reductions."""
+        if self.block.tiling.column_tiles == 1:
+            return self.shares_of_column_tile(reductions)
+        totals = [registers(state_size(reductions)) for _ in self.rows]
+        for part in self.column_tiles():
+            for total, share in zip(totals, part.shares_of_column_tile(reductions), strict=True):
+                total.store(vector_of(merge_of(reductions)(elements(total.load()), share)))
+        return [elements(total.load()) for total in totals]
+
+    def shares_of_column_tile(self, reductions: list[Node]) -> list[State]:
         states = []
         for row in self.rows:
-            if STEPS[reductions[0].step].merge == "moments":
+            if STEPS[reductions[0].op].merge == "moments":
                 vectors = [self.vector(reductions[0].inputs[0], row, k) for k in self.vectors]
                 states.append(arithmetic.thread_moments(vectors, self.columns))
                 continue
             states.append([])
             for node in reductions:
-                form = STEPS[node.step].dsl
+                form = STEPS[node.op].dsl
                 assert form is not None
                 states[-1].append(form(arithmetic, [self.vector(node.inputs[0], row, k, True) for k in self.vectors]))
         return states
 
-    @cute.jit
-    def streamed_shares(self, reductions: list[Node], size: int) -> list[State]:
-        """Returns this thread's contributions to the reductions of rows that do not fit on the chip."""
-        merge = MERGES[STEPS[reductions[0].step].merge]
-        totals = [registers(size) for _ in self.rows]
-        for column_tile in cutlass.range(self.block.tiling.column_tiles, unroll=1):
-            accumulate(totals, self.in_column_tile(column_tile).shares(reductions), merge)
-        return [elements(total.load()) for total in totals]
-
-    def reduce(self, reductions: list[Node]) -> None:
-        """Runs reductions that share an exchange between the row's threads."""
-        kind = STEPS[reductions[0].step].merge
-        if self.block.tiling.column_tiles == 1:
-            shares = self.shares(reductions)
-        else:
-            shares = self.streamed_shares(reductions, 3 if kind == "moments" else len(reductions))
-        for row, totals in zip(self.rows, self.block.reducer.reduce(shares, MERGES[kind]), strict=True):
+    def learn(self, reductions: list[Node], totals: list[State]) -> None:
+        """Takes each row's state at the end of a reduction round."""
+        for row, state in zip(self.rows, totals, strict=True):
             for index, node in enumerate(reductions):
-                self.scalars[node, row.index] = totals[MOMENTS[node.step] if kind == "moments" else index]
+                self.scalars[node, row.index] = state[MOMENTS.get(node.op, index)]
         self.compute_row_scalars()
-
-    def store(self, output: Output, row: Row, k: int) -> None:
-        self.block.copies[output.name].store(row, self.columns, k, self.words(output.node, output.dtype, row, k))
-
-    def store_vectors(self, outputs: list[Output]) -> None:
-        for k in self.vectors:
-            for row in self.rows:
-                for output in outputs:
-                    self.store(output, row, k)
 
     def store_scalars(self, outputs: list[Output]) -> None:
         for output in outputs:
@@ -267,8 +278,3 @@ class Fragments(NoLoopState):
 def table_dtype(angles: Node) -> str:
     table, *_ = angles.inputs[0].inputs or angles.inputs
     return str(table.dtype)
-
-
-def accumulate(totals: list[cute.Tensor], shares: list[State], merge: Merge) -> None:
-    for total, share in zip(totals, shares, strict=True):
-        total.store(vector_of(merge(elements(total.load()), share)))

@@ -14,7 +14,7 @@ from ..common.addresses import copy_words, load_element, memory, store_element, 
 from ..common.convert import funnelled
 from ..common.coordinates import Columns, Row, split_index
 from ..common.low_level import loop, when
-from ..common.strided import Pending
+from ..common.strided import Pending, pending_in
 from ..common.values import Index, Words, both, elements, ptx, registers, select, vector_of
 from .copies import StagedCopy
 
@@ -119,9 +119,9 @@ class ShiftedCopy(StagedCopy):
         for loaded in load_shifted(addresses, self.vector_words, shift, self.itemsize):
             for vector, words in zip(vectors, loaded, strict=True):
                 vector.store(vector_of(words, Int32))
-        return {index: lambda words=words: elements(words.load()) for index, words in enumerate(vectors)}  # type: ignore[misc]
+        return dict(enumerate(map(pending_in, vectors)))
 
-    def store(self, row: Row, columns: Columns, k: int, words: Words) -> None:
+    def store_the_rest(self, row: Row, columns: Columns, k: int, words: Words) -> None:
         """Collects the warp's columns, and writes them out with the last vector."""
         store_words(self.slot(row) + (columns.lane + k * self.tiling.lanes) * (4 * self.vector_words), words)
         if k == self.tiling.vectors - 1:
@@ -133,11 +133,11 @@ class ShiftedCopy(StagedCopy):
         lanes, per_vector, full = self.tiling.lanes, VECTOR_BYTES // self.itemsize, columns.per_warp * self.itemsize
         head = Int32((0 - target) & (VECTOR_BYTES - 1))
         # Turning the vectors round among the lanes makes each store cover whole cache lines.
-        turn = (Int32(target & (LINE - 1)) + head) & (LINE - 1) if full % max(LINE, lanes * VECTOR_BYTES) == 0 else 0
+        lead = (Int32(target & (LINE - 1)) + head) & (LINE - 1) if full % max(LINE, lanes * VECTOR_BYTES) == 0 else 0
         offsets = []
         for first in range(0, full - VECTOR_BYTES + 1, lanes * VECTOR_BYTES):
             offset = first + columns.lane * VECTOR_BYTES
-            offsets.append(select(offset < turn, offset + full, offset) - turn if first < LINE else offset - turn)
+            offsets.append(select(offset < lead, offset + full, offset) - lead if first < LINE else offset - lead)
         # Lanes that are left over at the end of the warp's columns read their start, and store nothing.
         sources = [
             slot + select(full % (lanes * VECTOR_BYTES) == 0 or offset <= full - VECTOR_BYTES, offset, 0)

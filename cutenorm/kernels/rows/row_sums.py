@@ -14,8 +14,8 @@ from ...formula.definition import Output
 from ...specs.rows import Role
 from ...specs.tiling import SCALAR_PITCH, padded_width
 from ..common import arithmetic
-from ..common.addresses import memory, word_atom
-from ..common.coordinates import Columns, Row
+from ..common.addresses import memory
+from ..common.coordinates import Columns, Row, row_layout
 from ..common.values import Index, NoLoopState, Predicate, Vector, both, pairwise, registers, select, vector_of
 from .fragments import Fragments
 from .thread_block import ThreadBlock
@@ -69,12 +69,10 @@ class PartialSums(NoLoopState):
             self.store(name, self.block.columns(column_tile))
 
     def add(self, fragments: Fragments, output: Output, row: Row, k: int) -> None:
-        node, streamed = output.node, self.tiling.column_tiles > 1
-        total = self.in_workspace(output.name, fragments.columns, k) if streamed else self.totals[output.name][k]
-        counts = both(is_zero_outside(node, missing_row=True) or row.valid, not streamed or fragments.columns.holds(k))
-        term, *factor = (
-            fragments.vector(each, row, k) for each in (node.inputs if node.step == "multiply" else [node])
-        )
+        node, is_reread = output.node, self.tiling.column_tiles > 1
+        total = self.in_workspace(output.name, fragments.columns, k) if is_reread else self.totals[output.name][k]
+        counts = both(is_zero_outside(node, missing_row=True) or row.valid, not is_reread or fragments.columns.holds(k))
+        term, *factor = (fragments.vector(each, row, k) for each in (node.inputs if node.op == "multiply" else [node]))
         add_if(counts, total, term, factor[0] if factor else None)
 
     def add_scalars(self, fragments: Fragments, output: Output) -> None:
@@ -98,9 +96,9 @@ class PartialSums(NoLoopState):
     def store_sum_over_block(self, name: str, table: cute.Tensor) -> None:
         """Adds up the totals of the block's rows of threads, through a (column, row) table in shared memory."""
         size, rows, thread = self.tiling.vector_size, self.tiling.block_rows, self.block.thread
-        cells = self.block.columns().partition(word_atom(size), table[None, thread.row], size)
+        cells = cute.make_tensor(table[None, thread.row].iterator, row_layout(self.tiling, size))
         for k in range_constexpr(self.tiling.vectors):
-            cells[k].store(self.totals[name][k].load())
+            cute.autovec_copy(self.totals[name][k], cute.local_tile(cells[None, k], (size,), (thread.in_row,)))
         cute.arch.barrier()
         batch, start = min(rows, 16), self.workspace(name, self.pitch)
         for column in cutlass.range(thread.in_block, self.pitch, self.tiling.threads, unroll=1):

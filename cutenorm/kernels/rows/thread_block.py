@@ -1,9 +1,8 @@
-"""What the forward and backward kernels share: a block's rows, a copy for each operand, and the prefetches."""
+"""What the forward and backward kernels share: a block's rows, and a copy for each operand."""
 
-from functools import partial
+from cutlass import Int32, Int64
 
-from cutlass import Int32, Int64, cute
-
+from ...formula.graph import Broadcast
 from ...specs.rows import Access, NormSpec, Operand, Role
 from ...specs.tiling import Variant, comes_with_tile, is_staged, tile_bytes, tile_owners
 from ..common.addresses import SharedMemory
@@ -32,11 +31,10 @@ class ThreadBlock(NoLoopState):
         self.index_type = Int64 if spec.long_indices else Int32
         self.row_count = self.index_type(self.arguments["rows"])
 
-        self.streams, self.parameters = spec.having(Role.STREAM), spec.having(Role.PARAMETER)
-        self.angles = [each for each in spec.formula.nodes if each.step == "angles"]
-        columns = {each.name for each in spec.formula.operands if each.step == "column"}
+        self.full_size_inputs, self.parameters = spec.having(Role.FULL_SIZE), spec.having(Role.PARAMETER)
+        self.angles = [each for each in spec.formula.nodes if each.op == "angles"]
+        columns = {each.name for each in spec.formula.operands if each.broadcast is Broadcast.COLUMN}
         self.column_tables = [each for each in spec.having(Role.TABLE) if each.name in columns]
-        self.copies_ahead = spec.kernel == "backward" and tiling.stages > 0  # Its loop keeps the ring filled.
         self.tiles: dict[str, Index] = {}
         self.copies: dict[str, StridedCopy] = {}
         self.scalar_copies: dict[str, ScalarCopy] = {}
@@ -51,6 +49,12 @@ class ThreadBlock(NoLoopState):
             copy = self.scalar_copies.get(operand.name) or self.copies[operand.name]
             if is_staged(spec, operand, tiling) and isinstance(copy, StagedCopy | ScalarCopy):
                 self.staged[operand.name] = copy
+        # The kernels' own bodies move these with a tiled copy.
+        vectors = {name: copy for name, copy in self.copies.items() if isinstance(copy, VectorCopy)}
+        self.aligned = {name: copy for name, copy in vectors.items() if not isinstance(copy, ShiftedCopy)}
+        self.rings = {name: copy for name, copy in self.aligned.items() if isinstance(copy, StagedCopy)}
+        is_whole = spec.width % tiling.vector_size == 0 and tiling.column_tiles == 1
+        self.aligned_inputs = [each.name for each in self.full_size_inputs if is_whole and each.name in self.aligned]
         self.column_major = [copy for copy in self.copies.values() if isinstance(copy, ColumnMajorCopy)]
         statistics = [copy for copy in self.scalar_copies.values() if isinstance(copy, TileStatistic)]
         read = [copy for copy in self.column_major if not copy.operand.written]
@@ -90,85 +94,3 @@ class ThreadBlock(NoLoopState):
             *outer, last = first.coordinates
             return [Row([*outer, last + index], first.valid, index, first.slot + index) for index in range(held)]
         return [self.row(tile, (pass_index * held + index) * stride + self.thread.row, index) for index in range(held)]
-
-    def start_copies(self, rows: list[Row], columns: Columns, stage: Index) -> None:
-        """Starts the copies of `rows` into a stage of the ring, as one cp.async group."""
-        cute.arch.sync_warp()  # The other lanes have read what was there.
-        for row in rows:
-            for copy in self.staged.values():
-                copy.start(row, columns, stage)
-        cute.arch.cp_async_commit_group()
-
-    def wait_for_copies(self, still_in_flight: int = 0) -> None:
-        cute.arch.cp_async_wait_group(still_in_flight)
-        cute.arch.sync_warp()
-
-    def start_tile(self, tile: Index) -> None:
-        """In a backward, starts the copies of a later column-major tile."""
-        if self.tile_inputs and self.spec.kernel == "backward":
-            for copy in self.tile_inputs:
-                copy.start_tile(partial(self.row, tile))
-            cute.arch.cp_async_commit_group()
-
-    def begin_tile(self, tile: Index) -> None:
-        """Prepares a tile whose operands may be column-major.
-
-        Column-major inputs are transposed into shared memory first. DRAM then fetches a later tile meanwhile.
-        """
-        if self.tile_inputs and self.spec.kernel == "backward":
-            cute.arch.cp_async_wait_group(0)
-        for copy in self.tile_inputs:
-            copy.fill(partial(self.row, tile))
-        self.start_tile(self.index_type(tile) + self.index_type(self.index.height))
-        if self.column_major:
-            cute.arch.barrier()
-        if self.tiling.lookahead:
-            self.look_ahead(self.index_type(tile) + self.tiling.lookahead)
-
-    def begin_pass(self) -> None:
-        if self.tiling.passes > 1 and not self.tiling.early_parameters:
-            cute.arch.sync_warp()  # Without this, the compiler keeps the parameters in registers across the passes.
-
-    def end_tile(self, tile: Index) -> None:
-        """Transposes a tile's column-major outputs out of shared memory, where they have been collected."""
-        if self.column_major:
-            cute.arch.barrier()
-        for copy in self.column_major:
-            if copy.operand.written:
-                copy.drain(partial(self.row, tile))
-        if self.column_major and self.spec.kernel == "backward":
-            cute.arch.barrier()
-
-    def prefetch_rows(self, tile: Index) -> None:
-        """Asks for a tile's inputs in the L2 cache. That is coherent, so it is safe while the previous kernel runs."""
-        for copy in (self.copies[operand.name] for operand in self.streams):
-            if isinstance(copy, ColumnMajorCopy):
-                copy.prefetch_tile(tile)
-            elif isinstance(copy, VectorCopy):
-                for row in self.rows(tile):
-                    copy.prefetch(row, self.columns())
-
-    @cute.jit
-    def look_ahead(self, tile: Index) -> None:
-        """Asks for a later tile in the L2 cache.
-
-        The blocks of the first wave start together, so each of them has asked for its own tile already.
-        """
-        later = tile >= self.index_type(self.arguments.get("first_wave", 0))
-        if later & (tile * self.tiling.tile_rows < self.row_count):
-            self.prefetch_rows(tile)
-
-    @cute.jit
-    def prefetch_parameters(self, tile: Index) -> None:
-        """Asks for the parameters in the L2 cache, from one block.
-
-        A prefetch skips the L1 cache, so those of many blocks would queue for the same lines.
-        """
-        if tile == 0:
-            prefetch_each([self.copies[each.name] for each in self.parameters], self.row(tile, 0), self.columns())
-
-
-def prefetch_each(copies: list[StridedCopy], row: Row, columns: Columns) -> None:
-    for copy in copies:
-        if isinstance(copy, VectorCopy):
-            copy.prefetch(row, columns)

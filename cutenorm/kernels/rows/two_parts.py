@@ -1,4 +1,4 @@
-"""One launch for both parts of a formula. A block finds its part and its place in that grid, and runs as usual."""
+"""One launch for both parts of a formula. A block finds its part and its position in that grid, and runs as usual."""
 
 from cutlass import Constexpr, Int32, Numeric, Uint32, cute
 
@@ -8,8 +8,8 @@ from ..common.addresses import SharedMemory, SharedRegion
 from ..common.coordinates import Arguments, BlockIndex
 from ..common.entry import named_arguments
 from ..common.values import Index
-from .backward import loop_over_tiles
-from .forward import evaluate_tile
+from .backward import backward_body
+from .forward import forward_body
 from .thread_block import ThreadBlock
 
 
@@ -33,7 +33,7 @@ def run_part(part: Variant, prefix: str, arguments: Arguments, start: Index, blo
     own = {name.removeprefix(prefix): value for name, value in arguments.items() if name.startswith(prefix)}
     width, height = Uint32(own["grid_x"]), Int32(own["grid_y"])
     if part.spec.kernel == "forward":
-        evaluate_tile(ThreadBlock(part, own, SharedRegion(start), BlockIndex(Int32(block), 0, Int32(width), 1)))
+        forward_body(ThreadBlock(part, own, SharedRegion(start), BlockIndex(Int32(block), 0, Int32(width), 1)))
     else:
-        place = BlockIndex(Int32(block % width), Int32(block // width), Int32(width), height, prefix[0])
-        loop_over_tiles(ThreadBlock(part, own, SharedRegion(start), place))
+        index = BlockIndex(Int32(block % width), Int32(block // width), Int32(width), height, prefix[0])
+        backward_body(ThreadBlock(part, own, SharedRegion(start), index))

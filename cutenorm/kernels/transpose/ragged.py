@@ -51,7 +51,7 @@ def transpose_ragged(tile: Square, shared: SharedMemory) -> None:
     buffer = Buffer(tile, shared)
     first, end = buffer.source(buffer.first_row), buffer.source(buffer.height - 1) + Int64(buffer.width * tile.itemsize)
     inside_tensor = ((first & -VECTOR_BYTES) >= tile.tensor_start) & (end <= (tile.tensor_end & -VECTOR_BYTES))
-    by_vectors = (tile.source_step == tile.itemsize) & inside_tensor
+    by_vectors = (tile.source_column_stride == tile.itemsize) & inside_tensor
     with when(by_vectors):
         fill_by_vectors(buffer)
     with when(by_vectors == 0):
@@ -85,7 +85,9 @@ def fill_by_elements(buffer: Buffer) -> None:
         rows, loaded = [first + step for step in range(0, stride, rows_at_once)], registers(ELEMENTS_IN_FLIGHT, Int32)
         for index, row in enumerate(rows):
             with when(row < buffer.height):
-                loaded[index] = load_element(buffer.source(row) + Int64(column) * tile.source_step, tile.itemsize)
+                loaded[index] = load_element(
+                    buffer.source(row) + Int64(column) * tile.source_column_stride, tile.itemsize
+                )
         for row, bits in zip(rows, elements(loaded.load()), strict=True):
             with when(row < buffer.height):
                 store_element(buffer.line(row) + buffer.shift(row) + column * tile.itemsize, tile.itemsize, bits)

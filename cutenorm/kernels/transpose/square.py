@@ -22,8 +22,8 @@ class Square:
         left, matrix = Int64(block // down % across) * self.side, Int32(block // down // across)
         self.height, self.width = height - self.top, width - left
 
-        self.source_stride, self.source_step = arguments["row_stride"], arguments["x_step"]
-        self.source = arguments["x"] + self.top * self.source_stride + left * self.source_step
+        self.source_stride, self.source_column_stride = arguments["row_stride"], arguments["x_column_stride"]
+        self.source = arguments["x"] + self.top * self.source_stride + left * self.source_column_stride
         for axis, coordinate in enumerate(unravel(matrix, range(spec.axes), arguments)):
             self.source = self.source + widened(coordinate) * arguments[f"x_stride{axis}"]
         self.tensor_start, self.tensor_end = arguments["x"], arguments["x"] + arguments["x_span"]

@@ -13,28 +13,28 @@ from ..common.arithmetic import Value
 from ..common.convert import pack, unpack, unpack_word
 from ..common.reduce import MOMENTS, State
 from ..common.values import Index, NoLoopState, Scalar, Vector, elements, registers, vector_of
-from .place import Place
+from .coordinates import SlabCoordinates
 from .slab_copies import SlabCopies
 
 
 class Constants(NoLoopState):
     """Values that depend on no pixel. Each has one number for each of the thread's channels."""
 
-    def __init__(self, place: Place, copies: SlabCopies) -> None:
-        self.place, self.copies, self.values = place, copies, dict[Node, Value]()
-        read = [each for role in (Role.PARAMETER, Role.SIDE) for each in place.spec.having(role)]
+    def __init__(self, coordinates: SlabCoordinates, copies: SlabCopies) -> None:
+        self.coordinates, self.copies, self.values = coordinates, copies, dict[Node, Value]()
+        read = [each for role in (Role.PARAMETER, Role.SIDE) for each in coordinates.spec.having(role)]
         self.bits = {operand.name: copies.constant_bits(operand) for operand in read}
 
     def learn(self, reductions: list[Node], totals: Sequence[State]) -> None:
         for index, node in enumerate(reductions):
-            self.values[node] = by_channel([state[MOMENTS.get(node.step, index)] for state in totals])
+            self.values[node] = by_channel([state[MOMENTS.get(node.op, index)] for state in totals])
 
     def value(self, node: Node) -> Value:
         if node not in self.values:
             if node.name in self.bits and not node.inputs:
                 self.values[node] = by_channel([unpack_word(bits, str(node.dtype))[0] for bits in self.bits[node.name]])
-            elif node.step in ("number", "per_column"):
-                self.values[node] = self.place.arguments[node.name or node.step]
+            elif node.op in ("number", "per_column"):
+                self.values[node] = self.coordinates.arguments[node.name or node.op]
             else:
                 self.values[node] = arithmetic.evaluate(node, self.value)
         return self.values[node]
@@ -44,12 +44,12 @@ def by_channel(values: Sequence[Scalar]) -> Value:
     return vector_of(values) if len(values) > 1 else values[0]
 
 
-class Sweep(NoLoopState):
+class Pass(NoLoopState):
     def __init__(self, constants: Constants, number: int) -> None:
-        spec = constants.place.spec
+        spec = constants.coordinates.spec
         self.constants, self.copies, self.size = constants, constants.copies, spec.tiling.vector_size
         self.reductions, self.outputs = spec.reductions_of(number), spec.outputs_of(number)
-        takes_moments = any(STEPS[each.step].merge == "moments" for each in self.reductions)
+        takes_moments = any(STEPS[each.op].merge == "moments" for each in self.reductions)
         self.row = hoisted(self.reductions[0].inputs[0]) if takes_moments else None
         self.stored = {
             each.name: multiplied_out(hoisted(each.node))
@@ -58,7 +58,7 @@ class Sweep(NoLoopState):
         }
         self.summed = {each.name: each.node for each in self.outputs if each.spans is not None}
         self.terms = [
-            each.inputs[0] * each.inputs[0] if each.step == "squares" else each.inputs[0]
+            each.inputs[0] * each.inputs[0] if each.op == "squares" else each.inputs[0]
             for each in self.reductions
             if not takes_moments
         ]
@@ -71,14 +71,14 @@ class Sweep(NoLoopState):
         for node in (each for each in ancestors(roots, constants.values) if not varies(each)):
             constants.value(node)  # It is computed here, so that its first use is not inside the loop.
 
-    def take(self, turn: Index, step: int) -> None:
+    def take(self, iteration: Index, step: int) -> None:
         values = dict(self.constants.values)
 
         def value(node: Node) -> Value:
             if node not in values and node.inputs:
                 values[node] = arithmetic.evaluate(node, value)
             elif node not in values:
-                values[node] = unpack(self.copies.words(node.name, turn, step), str(node.dtype))
+                values[node] = unpack(self.copies.words(node.name, iteration, step), str(node.dtype))
             return values[node]
 
         def vector(node: Node) -> Vector:
@@ -87,13 +87,13 @@ class Sweep(NoLoopState):
         if self.row:
             self.add_to_moments(vector(self.row))
         for term, total in self.totals.items():
-            is_product = term.step == "multiply" and varies(term)
+            is_product = term.op == "multiply" and varies(term)
             total.store(
                 arithmetic.fma(*map(vector, term.inputs), total.load()) if is_product else total.load() + vector(term)
             )
         for name, node in self.stored.items():
             operand = self.copies.operands[name]
-            self.copies.store(operand, turn, step, pack(vector(node), operand.dtype))
+            self.copies.store(operand, iteration, step, pack(vector(node), operand.dtype))
 
     def add_to_moments(self, values: Vector) -> None:
         self.count[0] = self.count[0] + 1.0

@@ -7,7 +7,7 @@ from ..common.coordinates import Arguments, split_index
 from ..common.values import Index, NoLoopState, Predicate, both, select
 
 
-class Place(NoLoopState):
+class SlabCoordinates(NoLoopState):
     def __init__(self, spec: GroupSpec, arguments: Arguments) -> None:
         self.spec, self.tiling, self.arguments = spec, spec.tiling, arguments
         tiling, self.index_type = spec.tiling, Int64 if spec.long_indices else Int32
@@ -18,7 +18,7 @@ class Place(NoLoopState):
             cute.arch.grid_dim()[0] - 1 - cluster if self.goes_back else cluster, spec.slabs
         )
         # `split` is the block's place among those that share the slab.
-        self.split, self.turns = self.rank, Int32(arguments["turns"])
+        self.split, self.iterations = self.rank, Int32(arguments["iterations"])
         if not spec.is_on_chip:
             both_of, splits = Uint32(self.sample), Uint32(arguments["splits"])
             self.sample, self.split = Int32(both_of // splits), Int32(both_of % splits)
@@ -59,7 +59,7 @@ class Place(NoLoopState):
         """Returns the group of one of this thread's channels, counted within the slab."""
         return split_index(self.readable_channel(index - index % self.spec.unit), self.spec.group_size)[0]
 
-    def pixel(self, turn: Int32, step: int) -> Index:
-        turn = self.turns - 1 - turn if self.goes_back else turn
-        start = self.first_pixel + self.index_type(turn) * self.index_type(self.arguments["turn_pixels"])
+    def pixel(self, iteration: Int32, step: int) -> Index:
+        iteration = self.iterations - 1 - iteration if self.goes_back else iteration
+        start = self.first_pixel + self.index_type(iteration) * self.index_type(self.arguments["iteration_pixels"])
         return start + step * self.tiling.step_pixels
