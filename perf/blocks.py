@@ -106,7 +106,7 @@ FORMULAS: dict[str, tuple[Callable[..., Any], float, float]] = {
     "group_norm_last": (group_norm, 2, 3),  # channels-last
 }
 TWO_OUTPUTS = (add, sandwich, rope_halves, rope_adjacent, gated_adaln, layer_scale)
-TABLES = ("cos", "sin")
+TABLES = ("cos", "sin", "index")  # They get no gradient.
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class Block(Timed):
         shapes = {
             **dict.fromkeys(("x", "residual", "z", "dy"), shape),
             **dict.fromkeys(("k", "dsum"), k_shape),
-            **dict.fromkeys(TABLES, (*leading[:-1], 1, width)),
+            **dict.fromkeys(("cos", "sin"), (*leading[:-1], 1, width)),
             **dict.fromkeys(("gate", "scale", "shift"), (shape[0], 1, width)),
             **dict.fromkeys(("channel_weight", "channel_bias"), shape[1:2]),
             "channel_gain": (shape[1], *[1] * (rank - 2)),

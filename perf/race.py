@@ -24,13 +24,14 @@ from .block_contenders import called
 from .blocks import ALL_BLOCKS, HELD_OUT_FORMULAS, Block
 from .cases import ALL, AWKWARD, FP8_SCALE, HELD_OUT, QUANTISED, QUANTISERS, Case
 from .contenders import NAMES, OURS, Forward, forward_of, prepared
+from .model_blocks import MODEL_BLOCKS
 from .report import Row, case_of, tables
 from .turns import Measurement, workers
 
 PROCESSES = min(15, os.cpu_count() or 1)
 RACES: dict[str, Sequence[Case | Block]] = {
     "race": ALL, "held-out": HELD_OUT, "blocks": ALL_BLOCKS, "awkward": AWKWARD, "quantised": QUANTISED,
-    "formulas": HELD_OUT_FORMULAS,
+    "formulas": HELD_OUT_FORMULAS, "model-blocks": MODEL_BLOCKS,
 }  # fmt: skip
 ROUNDS = 2  # each contender keeps its faster one: now and then a card is 10% slower for a tenth of a second
 COLOURS = re.compile(r"\x1b\[\d+m")
@@ -42,7 +43,10 @@ CHECKED_ROWS = 256  # of codes and scales: two swizzled tiles
 def expected_outputs(case: Case | Block, tensors: dict[str, Tensor]) -> list[Expected]:
     if isinstance(case, Block):
         exact = prepared(
-            "torch", case, called(case.function), {name: each.double() for name, each in tensors.items()}
+            "torch",
+            case,
+            called(case.function),
+            {name: each.double() if each.is_floating_point() else each for name, each in tensors.items()},
         )()
         return [Expected(each, torch.zeros(())) for each in ([exact] if isinstance(exact, Tensor) else exact)]
     if case.op in QUANTISERS:  # the tests hold the CPU implementation to an independent reference
@@ -166,6 +170,7 @@ def main() -> None:
         "held-out": "widths that the tiling rules never saw",
         "blocks": "norms with their neighbours, and GroupNorm",
         "formulas": "blocks that the tiling rules never saw",
+        "model-blocks": "blocks that join, pad, sum experts or index",
         "awkward": "odd widths, and the backward along dim=1",
         "quantised": "MXFP8, MXFP4, NVFP4 and other dynamic scales",
     }.items():

@@ -6,16 +6,18 @@ from typing import Any
 
 from cutenorm.tables import table
 
-from .blocks import Block
+from .blocks import FORMULAS, Block
 from .cases import Case
 from .contenders import BACKEND, NAMES, OURS
+from .model_blocks import ModelBlock
 
 Row = dict[str, Any]
 
 
 def case_of(row: Row) -> Case | Block:
     if "shape" in row:
-        return Block(row["op"], tuple(row["shape"]))
+        block = Block(row["op"], tuple(row["shape"]))
+        return block if block.norm in FORMULAS else ModelBlock(block.op, block.shape)
     return Case(row["op"], row["rows"], row["width"], row["dtype"])
 
 

@@ -12,8 +12,9 @@ from ..formula.gradient import backward_pass, gradient_operand, reverse_mode
 from ..formula.graph import Broadcast, operand
 from ..formula.text import to_text
 from ..ops.calls import already_described, call
-from ..ops.evaluation import WHERE_IT_PAYS, evaluation
+from ..ops.evaluation import WHERE_IT_PAYS
 from ..ops.library import define_composite
+from ..ops.operations import evaluation
 from .options import Options, describe_norm, norm_formula, with_destinations
 
 FORWARD = (

@@ -55,7 +55,7 @@ def q_and_k(
         n = normalised(given[name], given["eps"], center, round_to)
         n = weighted(n, given.get(f"{name}_weight"), given["weight_offset"] if has_offset else None, None, None)
         y = rotated(n, tables, widths[index], widths[2], Pairing(*pairing))
-        outputs.append(Output(name, y, str(given[name].dtype), like=index, second=bool(index) or None))
+        outputs.append(Output(name, y, str(given[name].dtype), like=index, part=index))
     return outputs
 
 

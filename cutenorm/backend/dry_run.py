@@ -40,7 +40,7 @@ class KernelFinder(Recorder):
 def following_layout(program: Program) -> Program:
     """Gives a GroupNorm's results the layout of its input, as our lowering does whatever strides the graph shows."""
     formula = from_text(program.formula)
-    if not formula.groups:
+    if formula.windows or not formula.groups:
         return program
     first = [each.is_full_size for each in formula.operands].index(True)
     outputs = tuple(replace(output, like=first, order=None) for output in formula.outputs)

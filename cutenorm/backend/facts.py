@@ -26,7 +26,7 @@ from ..torch_private import (
 )
 from ..tracing.aten import name_and_overload, rule_for
 from ..tracing.purity import is_torch_op
-from ..tracing.recogniser import EXPANSIONS, JOINS, is_view
+from ..tracing.recogniser import EXPANSIONS, JOINS, PADS, is_view
 from ..tracing.trace import Trace, autocast_to
 from ..tracing.views import shares_memory
 from .examples import hint, is_plain, tensors_of, value_of
@@ -45,7 +45,9 @@ class Facts(NamedTuple):
     reduced: tuple[int, ...] | None = None  # If it reduces, these are the reduced axes of its first input.
     is_root: bool = False
     in_groups: bool = False
-    joins: bool = False  # It is part of a rotation.
+    joins: bool = False  # It may be part of a rotation.
+    tiles: bool = False  # It is a `cat`, a `stack` or a pad.
+    picks: bool = False  # It takes rows of a matrix by an index.
     is_random: bool = False
     is_opaque: bool = False  # Inductor calls a kernel for it, and fuses nothing with that.
     is_idle: bool = False  # It is a dropout that is off. Dynamo's example of it is a copy, and eager's result is not.
@@ -74,7 +76,9 @@ class Listener(DispatchMode):
             return op(*args, **kwargs)
         (name, _), rule, named = name_and_overload(op), rule_for(op, args), named_arguments(op, args, kwargs)
         joins = name in JOINS and "out" not in named and joins_columns(name, named)
-        if not (is_taken := rule or joins or is_view(op) or name in EXPANSIONS) and op.namespace == "aten":
+        tiles = name in (*PADS, "cat", "stack") and "out" not in named
+        is_taken = rule or joins or tiles or is_view(op) or name in (*EXPANSIONS, "repeat")
+        if not is_taken and op.namespace == "aten":
             with self:
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -91,8 +95,10 @@ class Listener(DispatchMode):
             is_root=facts.is_root or bool(rule and rule.is_root),
             in_groups=facts.in_groups or bool(rule and rule.in_groups),
             joins=facts.joins or joins,
+            tiles=facts.tiles or tiles,
+            picks=facts.picks or bool(rule and rule.picks),
             is_random=facts.is_random or (torch.Tag.nondeterministic_seeded in op.tags and not is_idle),
-            is_opaque=facts.is_opaque or is_library_call(op),
+            is_opaque=facts.is_opaque or (not is_taken and is_library_call(op)),
             is_idle=is_idle and not facts.ops,
             unsettles=facts.unsettles or (torch.Tag.inplace_view in op.tags and bool(written)),
         )
@@ -111,7 +117,9 @@ def is_library_call(op: Any) -> bool:
 def joins_columns(name: str, named: dict[str, Any]) -> bool:
     if "tensors" not in named:
         return True
-    return named.get("dim", 0) in (-1, named["tensors"][0].dim() - (name == "cat"))
+    first, *others = named["tensors"]
+    is_pair = len(others) == 1 and others[0].shape == first.shape
+    return is_pair and named.get("dim", 0) in (-1, first.dim() - (name == "cat"))
 
 
 def reduced_axes(named: dict[str, Any], in_groups: bool) -> tuple[int, ...]:

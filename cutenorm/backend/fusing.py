@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from ..formula.analysis import pairings
 from ..formula.text import from_text
 from ..planning.device import card
 from ..specs.target import Target
@@ -17,7 +18,7 @@ from ..tracing.trace import IMAGE_RANKS
 from .dry_run import dry_run
 from .examples import aliases, is_ever_written, tensors_of, value_of
 from .graph_nodes import facts, name_of, obstacle_in, readers_of, source_of
-from .norms import Norm, norms_in
+from .norms import Norm, norms_in, rotations_in
 from .preparation import prepare
 from .regions import Neighbourhood, Region
 from .replay import RefusedStep, Replay
@@ -74,7 +75,7 @@ class Fuser:
         for node, result in zip(region.outputs, program.results, strict=True):
             if result and result.views and sum(aliases(node, each) for each in self.returned) > 1:
                 raise RefusedStep(
-                    region.nodes.index(node), "the graph returns several views of its result", name_of(node)
+                    region.steps.index(node), "the graph returns several views of its result", name_of(node)
                 )
 
     def checked_program(self, replay: Replay) -> Program:
@@ -83,7 +84,9 @@ class Fuser:
         as_in_torch = IMAGE_RANKS if device.type == "cpu" else ()
         for channels_last_ranks in [(3, *IMAGE_RANKS), as_in_torch] if replay.region.in_groups else [()]:
             program = replay.program(channels_last_ranks)
-            if not count_norms([each.node for each in from_text(program.formula).outputs if each.extent == "element"]):
+            formula = from_text(program.formula)
+            has_norm = count_norms([each.node for each in formula.outputs if each.extent == "element"])
+            if not has_norm and (not pairings(formula) or any(facts(node).is_root for node in replay.region.nodes)):
                 raise FusionError("the rest of the norm lies outside of what one kernel could take")
             if replay.looks_the_same(dry_run(replay.at_present_sizes(program), layouts, target_of(device))):
                 return program
@@ -119,17 +122,17 @@ class Fuser:
             except FusionError as error:
                 place, culprit = (error.place, error.op) if isinstance(error, RefusedStep) else (None, None)
                 failure = failure or Stop(culprit or name_of(region.nodes[-1]), str(error))
-                if place is not None and region.nodes[place] not in norm:
-                    refused.add(region.nodes[place])
+                if place is not None and region.steps[place] not in norm[:2]:
+                    refused.add(region.steps[place])
                     regions = Neighbourhood(norm, refused).worthwhile_regions()
         return None, failure or near.obstacle()
 
     def with_partner(self, fusion: Fusion) -> Fusion:
         """Adds K's norm and rotation to Q's. They read the same tables."""
         region = fusion.region
-        sources = set(map(source_of, region.inputs))
+        sources, is_lone = set(map(source_of, region.inputs)), not any(facts(node).is_root for node in region.nodes)
         for norm in self.norms if region.rotates else ():
-            is_free = norm.root not in self.done and norm.root not in region.nodes
+            is_free = norm.root not in self.done and norm.root not in region.nodes and norm.is_rotation == is_lone
             if is_free and region.nodes[0] < norm.reduction < region.first_reader:
                 other, _ = self.best_fusion(norm)
                 if other and not sources.isdisjoint(map(source_of, other.region.inputs)):
@@ -143,7 +146,7 @@ class Fuser:
     def fuse_all(self) -> list[Outcome]:
         entries: dict[Norm, Outcome] = {}
         for norm in self.norms:
-            if not self.done.isdisjoint(norm):
+            if not self.done.isdisjoint(norm[:2]):
                 continue
             try:
                 fusion, stop = self.best_fusion(norm)
@@ -158,7 +161,7 @@ class Fuser:
                 entries[each] = Outcome(self.name_for(each.root), ops, *stop)
             self.done.update(fusion.region.nodes)
             fusion.replay.put_in_place(fusion.program)
-        return list(entries.values())
+        return [outcome for norm, outcome in entries.items() if not norm.is_rotation]
 
 
 def stop_after(region: Region) -> Stop:
@@ -179,11 +182,13 @@ def fuse_norms(graph: Graph, devices: tuple[str, ...], name_for: Callable[[Node]
     unsettling = [name_of(node) for node in graph.nodes if facts(node).unsettles]
     if dual_level() >= 0:
         unsettling.append("a dual level")
-    if unsettling or not norms:
+    if unsettling or not (norms or rotations_in(graph)):
         reason = "it changes a shape or a tangent in place, which the graph does not show"
         return [Outcome(name_for(each.root), (), unsettling[0], reason) for each in norms]
     prepare(graph)
-    entries = Fuser(graph, norms, name_for).fuse_all()
+    entries = Fuser(
+        graph, norms + [each for each in rotations_in(graph) if is_on_device(each.root)], name_for
+    ).fuse_all()
     graph.lint()
     return entries
 

@@ -9,9 +9,10 @@ from torch.fx import Node
 
 from ..formula.dtypes import dtype_name
 from ..torch_private import inductor
-from .examples import aliases, hint, is_ever_written, is_plain, tensors_of
+from .examples import aliases, elements_of, hint, is_ever_written, is_plain, is_tensor, tensors_of
 from .facts import Facts, facts_of
 
+LEAST_STORED_SUM = 8  # Inductor unrolls a sum of fewer terms into its reader.
 OURS = "cutenorm"  # a key in the metadata of the nodes that stand for a fused region: "view" or "launch"
 
 
@@ -76,8 +77,10 @@ def obstacle_in(node: Node) -> str | None:
         return "its tensors are empty, or their sizes depend on data"
     if is_view(node):
         return None
-    for dtype in (each.dtype for each in tensors):
-        if dtype == torch.float64 or not (dtype.is_floating_point or dtype.is_complex):
+    if known.picks and tensors[0].requires_grad:
+        return "its gradient is a scatter, which Inductor fuses"
+    for dtype in (each.dtype for each in tensors[: 2 if known.picks else None]):
+        if dtype == torch.float64 or not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
             return f"no kernel takes {dtype_name(dtype)}"
     if len({each.device for each in tensors}) > 1:
         return "its tensors are on two devices"
@@ -86,9 +89,22 @@ def obstacle_in(node: Node) -> str | None:
     )
 
 
+def is_stored_by_inductor(node: Node) -> bool:
+    """Tests whether Inductor writes a node's result to memory even where one kernel reads it."""
+    known = facts(node)
+    if known.reduced is not None and not known.is_root and is_tensor(node.all_input_nodes[0]):
+        return elements_of(node.all_input_nodes[0]) >= LEAST_STORED_SUM * elements_of(node)
+    return known.tiles or not is_fusible(node)
+
+
+def view_chain(node: Node) -> list[Node]:
+    """Returns the node that this is a view of, and then each view up to this one."""
+    return [*view_chain(node.args[0]), node] if is_view(node) else [node]  # type: ignore[arg-type]
+
+
 def source_of(node: Node) -> Node:
     """Returns the node that this is a view of, or else the node itself."""
-    return source_of(node.args[0]) if is_view(node) else node  # type: ignore[arg-type]
+    return view_chain(node)[0]
 
 
 def readers_of(node: Node) -> list[Node]:

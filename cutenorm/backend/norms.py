@@ -14,6 +14,7 @@ MOST_STEPS = 8  # No more nodes than this lie between a norm's reduction, its ro
 class Norm(NamedTuple):
     reduction: Node
     root: Node  # It is the same node where one op does both.
+    is_rotation: bool = False  # It stands for a rotation with no norm, and both nodes are the op that joins its pairs.
 
 
 def nearby(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
@@ -38,3 +39,9 @@ def norm_with_root(root: Node) -> Norm | None:
 
 def norms_in(graph: Graph) -> list[Norm]:
     return [norm for node in graph.nodes if facts(node).is_root and node.users and (norm := norm_with_root(node))]
+
+
+def rotations_in(graph: Graph) -> list[Norm]:
+    """Finds the ops that may join the pairs of a rotation."""
+    joins = [node for node in graph.nodes if facts(node).joins and node.users]
+    return [Norm(node, node, True) for node in joins if facts(node).ops != ("cat",) or len(node.all_input_nodes) == 2]

@@ -4,7 +4,6 @@ They touch only nodes whose target is a known function of torch's, or whose fact
 """
 
 import operator
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,10 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from .examples import is_ever_written, is_tensor, value_of
-from .graph_nodes import facts, is_barrier, is_view, readers_of
+from .assignments import join_assignments
+from .editing import compute_example, insert_before
+from .examples import bytes_of, is_ever_written, is_tensor, value_of
+from .graph_nodes import facts, is_barrier, is_fusible, is_view, readers_of
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 TRANSPOSED_CONVOLUTIONS = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
@@ -31,22 +32,6 @@ def calls(node: Node, functions: tuple[Any, ...]) -> bool:
 def replace_uses(node: Node, value: Any) -> None:
     for user in list(node.users):
         user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda each: value if each is node else each)
-
-
-def compute_example(node: Node, trains: bool) -> None:
-    """Computes the example value of a new node. `trains` says whether gradients are on at the node."""
-    arguments, keywords = map_arg((node.args, node.kwargs), value_of)
-    function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-    with value_of(node.args[0]).fake_mode, torch.set_grad_enabled(trains):
-        node.meta["example_value"] = function(*arguments, **keywords)
-
-
-def insert_before(place: Node, target: Callable[..., Any] | str, *arguments: Any, trains: bool) -> Node:
-    """Adds a call to the graph, just before `place`. A string names a method."""
-    with place.graph.inserting_before(place):
-        node = place.graph.create_node("call_method" if isinstance(target, str) else "call_function", target, arguments)
-    compute_example(node, trains)
-    return node
 
 
 def fold_sizes(graph: Graph) -> None:
@@ -106,16 +91,19 @@ def show_autocasts_casts(graph: Graph) -> None:
 
 
 def merge_equal_casts(graph: Graph) -> None:
-    """Merges equal casts of one tensor.
+    """Merges equal casts of one tensor, which only a write or the graph's caller could tell apart.
 
-    A norm's result would be stored once for each. Only a write, or the graph's caller, could tell them apart.
+    A norm's result would be stored once for each. But a stream that is widened for a norm, and again for a later add,
+    is cheaper to widen twice than to store in fp32.
     """
     casts: dict[tuple[Any, ...], Node] = {}
     for node in list(graph.nodes):
         if is_barrier(node) or facts(node).written:
             casts.clear()
         elif facts(node).ops == ("_to_copy",) and not is_ever_written(node):
-            if any(each.op == "output" or is_barrier(each) for each in readers_of(node)):
+            readers = readers_of(node)
+            is_inlined = bytes_of(node) > bytes_of(node.all_input_nodes[0]) and all(map(is_fusible, readers))
+            if is_inlined or any(each.op == "output" or is_barrier(each) for each in readers):
                 continue
             example = value_of(node)
             first = casts.setdefault((node.args[0], example.dtype, example.device, str(example.stride())), node)
@@ -163,6 +151,7 @@ def repeat_for_group_norm(total: Node) -> None:
 def prepare(graph: Graph) -> None:
     fold_sizes(graph)
     drop_idle_steps(graph)
+    join_assignments(graph)
     show_autocasts_casts(graph)
     merge_equal_casts(graph)
     split_off_biases(graph)

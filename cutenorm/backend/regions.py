@@ -6,10 +6,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
+import torch
 from torch.fx import Node
 
-from .examples import bytes_of, elements_of, is_tensor, tensors_of
-from .graph_nodes import facts, is_barrier, is_fusible, is_view, name_of, obstacle_in, readers_of, source_of
+from ..tuning.forward import FEW_ELEMENTS
+from .examples import bytes_of, elements_of, hint, is_tensor, tensors_of, value_of
+from .graph_nodes import (
+    facts,
+    is_barrier,
+    is_fusible,
+    is_stored_by_inductor,
+    is_view,
+    name_of,
+    obstacle_in,
+    readers_of,
+    source_of,
+    view_chain,
+)
 from .norms import Norm
 from .report import Stop
 
@@ -19,11 +32,17 @@ MOST_BEFORE, MOST_AFTER = 16, 96  # A region has at most these many nodes before
 @dataclass(frozen=True)
 class Region:
     nodes: tuple[Node, ...]  # They are in the graph's order.
+    # These are views of its inputs that stay in the graph. They show the recogniser that two slices are of one tensor.
+    borrowed: tuple[Node, ...] = ()
+
+    @cached_property
+    def steps(self) -> list[Node]:
+        return sorted({*self.borrowed, *self.nodes})
 
     @cached_property
     def inputs(self) -> list[Node]:
-        members = set(self.nodes)
-        return list({source: None for node in self.nodes for source in node.all_input_nodes if source not in members})
+        members = set(self.steps)
+        return list({source: None for node in self.steps for source in node.all_input_nodes if source not in members})
 
     @cached_property
     def outputs(self) -> list[Node]:
@@ -54,10 +73,11 @@ class Region:
         while node is not self.nodes[-1]:
             if is_barrier(node := node.next):
                 return False
-        return bool(self.outputs) and all(map(is_tensor, self.outputs)) and max(self.inputs) < self.first_reader
+        are_floats = all(is_tensor(each) and value_of(each).dtype != torch.bool for each in self.outputs)
+        return bool(self.outputs) and are_floats and max(self.inputs) < self.first_reader
 
     def joined(self, other: "Region") -> "Region":
-        return Region(tuple(sorted({*self.nodes, *other.nodes})))
+        return Region(tuple(sorted({*self.nodes, *other.nodes})), tuple(sorted({*self.borrowed, *other.borrowed})))
 
 
 def is_read_in_part(node: Node) -> bool:
@@ -82,7 +102,7 @@ class Neighbourhood:
 
     def __init__(self, norm: Norm, refused: Container[Node]) -> None:
         self.norm, self.refused, seed = norm, refused, norm.reduction
-        self.size = elements_of(next(filter(is_tensor, seed.all_input_nodes)))
+        self.x = seed if norm.is_rotation else next(filter(is_tensor, seed.all_input_nodes))
         self.blocker: Node | None = None  # the first node that needs the norm and cannot join it, or a barrier before
         self.after, self.later = [seed], set[Node]()
         start, stop = seed.prev, None
@@ -95,17 +115,49 @@ class Neighbourhood:
             stop, sources = stop or (node if is_barrier(node) else None), node.all_input_nodes
             if not self.later.isdisjoint(sources):
                 self.later.add(node)
-            elif not outside.isdisjoint(sources) or not members.isdisjoint(sources):
-                if not stop and outside.isdisjoint(sources) and self.may_take(node) and len(members) < MOST_AFTER:
+            elif not outside.isdisjoint(sources) or not members.isdisjoint(sources) or self.is_sibling(node):
+                is_free = not stop and outside.isdisjoint(sources) and len(members) < MOST_AFTER
+                if is_free and self.may_take(node) and not facts(node).picks:
                     members.add(node)
                     self.after.append(node)
                 else:
                     self.blocker = self.blocker or stop or node
                     (outside if is_fusible(node) else self.later).add(node)
             node = node.next
+        # The smallest part of a `cat` is a norm's input too, as the text tokens are beside an image's.
+        parts = [
+            part for node in self.after if facts(node).tiles and not facts(node).joins for part in node.all_input_nodes
+        ]
+        self.size = min(filter(None, map(elements_of, [self.x, *parts])))
+
+    def is_sibling(self, node: Node) -> bool:
+        """Tests for another norm of the same rows, as in a block whose attention and MLP run side by side."""
+        known, own = facts(node), facts(self.norm.reduction)
+        return (
+            known.is_root
+            and own.is_root
+            and not own.in_groups
+            and known.reduced == own.reduced
+            and node.args[:1] == (self.x,)
+        )
 
     def may_take(self, node: Node) -> bool:
+        if facts(node).tiles and facts(self.norm.reduction).in_groups and node < self.norm.reduction:
+            return False  # Its parts would be in one group.
         return node not in self.refused and not obstacle_in(node)
+
+    def with_shared_views(self, region: Region) -> Region:
+        """Borrows the views by which several of a region's inputs come from one tensor."""
+        chains, borrowed = (
+            [view_chain(each) for each in region.inputs if 4 * elements_of(each) >= self.size],
+            set[Node](),
+        )
+        for source in {chain[0] for chain in chains}:
+            alike = [chain for chain in chains if chain[0] is source]
+            own = {view for chain in alike for view in chain if not all(view in other for other in alike)}
+            if all(view >= self.start and self.may_take(view) for view in own):
+                borrowed |= own
+        return Region(region.nodes, tuple(sorted(borrowed)))
 
     def is_large(self, node: Node) -> bool:
         return 2 * elements_of(node) >= self.size
@@ -129,17 +181,17 @@ class Neighbourhood:
         firsts = [node for node in sources if self.is_large(node) and not is_view(node)][-MOST_BEFORE:]
         counts = [index + 1 for index, node in enumerate(self.after) if self.is_large(node) and not is_view(node)]
         for count, first in product(counts, [*firsts, self.after[-1].next]):
-            yield trimmed(self.with_sources(self.after[:count], first))
+            yield self.with_shared_views(trimmed(self.with_sources(self.after[:count], first)))
 
     def added_traffic(self, region: Region) -> dict[Node, int]:
         """Returns the bytes that cross its edges, for each neighbour with which Inductor would have fused the norm."""
-        added, members = Counter[Node](), set(region.nodes)
+        added, members = Counter[Node](), set(region.steps)
         sources = {node: source_of(node) for node in region.inputs if self.is_large(node)}
         last_product = max((each for each in sources.values() if not is_fusible(each)), default=None)
         for node, source in sources.items():
             others = [each for each in readers_of(source) if each not in members]
             is_stored = last_product and any(each <= last_product for each in others)  # An earlier kernel needs it.
-            if is_fusible(source) and not is_stored:
+            if not (is_stored or is_stored_by_inductor(source)):
                 added[source] += bytes_of(node) * (1 if others else 2)
         for node in filter(self.is_large, region.outputs):
             readers = [each for each in readers_of(node) if each not in members]
@@ -151,13 +203,28 @@ class Neighbourhood:
             added[region.nodes[0]] += 2 * sum(sorted(map(bytes_of, sources))[:-1])
         return added
 
+    def reads_twice(self, region: Region) -> bool:
+        """Tests whether Inductor reads x again: for a rotation's partners, or after reducing strided rows."""
+        known = facts(self.norm.reduction)
+        if self.norm.is_rotation:  # A small one is not worth a launch of its own.
+            return self.size >= FEW_ELEMENTS
+        return (
+            region.rotates
+            or region.in_groups
+            or all(hint(value_of(self.x).stride(axis)) != 1 for axis in known.reduced or (-1,))
+        )
+
     def excess_traffic(self, region: Region) -> int:
         """Returns how many more bytes the region would move than Inductor does.
 
-        Inductor reads x again for a rotation's partners; for GroupNorm it does, and copies x to another layout.
+        Inductor computes a norm's statistics in one kernel and a `cat` or a pad of its result in another, so an edge
+        there costs nothing.
         """
         largest = max(map(bytes_of, filter(self.is_large, region.inputs)), default=0)
-        return sum(self.added_traffic(region).values()) - (2 * largest if region.rotates or region.in_groups else 0)
+        added = sum(
+            size for node, size in self.added_traffic(region).items() if facts(node).joins or not facts(node).tiles
+        )
+        return added - (2 * largest if self.reads_twice(region) else 0)
 
     @cached_property
     def placeable_regions(self) -> list[Region]:
@@ -168,13 +235,22 @@ class Neighbourhood:
         paying = [each for each in self.placeable_regions if self.excess_traffic(each) <= 0]
         return sorted(paying, key=lambda region: (sum(self.added_traffic(region).values()), -len(region.nodes)))
 
+    def first_obstacle(self, node: Node) -> Node:
+        """Follows a neighbour before the norm back to the op that no region can hold, such as an embedding."""
+        earlier = sorted(self.with_sources([node])) if node < self.norm.reduction else []
+        sources = [
+            node,
+            *(source_of(source) for each in earlier for source in each.all_input_nodes if self.is_large(source)),
+        ]
+        return next((each for each in sources if is_fusible(each) and obstacle_in(each)), node)
+
     def obstacle(self) -> Stop:
         """Names the op that keeps the norm out, where no region is worthwhile."""
         if not self.placeable_regions:
             blocker = self.blocker or self.norm.root
             return Stop(name_of(blocker), obstacle_in(blocker) or "it needs a part of the norm before the rest can run")
         added = self.added_traffic(min(self.placeable_regions[::-1], key=self.excess_traffic))
-        neighbour = max(added, key=added.__getitem__)
+        neighbour = self.first_obstacle(max(added, key=added.__getitem__))
         cause = "it reads only a part of the result" if is_view(neighbour) else obstacle_in(neighbour)
         fact = f"{cause or 'it cannot join the kernel'}; Inductor fuses it with the norm, and so moves fewer bytes"
         return Stop(name_of(neighbour), fact)

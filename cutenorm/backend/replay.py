@@ -75,7 +75,7 @@ class Replay:
         self.region, self.factors = region, dict[Any, int]()
         reduced = [
             value_of(next(filter(is_tensor, node.all_input_nodes))).shape[axis]
-            for node in region.nodes
+            for node in region.steps
             for axis in facts(node).reduced or ()
         ]
         self.pinned: list[Any] = [size for size in reduced if isinstance(size, torch.SymInt)]
@@ -97,7 +97,7 @@ class Replay:
         return int(total)
 
     def number(self, node: Node) -> Any:
-        value, readers = value_of(node), [user for user in node.users if user in self.region.nodes]
+        value, readers = value_of(node), [user for user in node.users if user in self.region.steps]
         if isinstance(value, torch.SymFloat) and value.node.has_hint():
             is_fixed = value.node.expr.subs(self.widths).is_number  # The root of the width is fixed, for example.
             if is_fixed or all(map(self.takes_eps, readers)):
@@ -110,7 +110,7 @@ class Replay:
             return tuple(map(self.traced_size, value))
         if isinstance(value, float):
             return value
-        raise RefusedStep(self.region.nodes.index(readers[0]), "it takes a value that changes", name_of(readers[0]))
+        raise RefusedStep(self.region.steps.index(readers[0]), "it takes a value that changes", name_of(readers[0]))
 
     def takes_eps(self, node: Node) -> bool:
         """Tests for a norm's own op, or for a step on a row's statistic just before or after the root."""
@@ -132,17 +132,17 @@ class Replay:
     def key(self) -> str:
         """Returns a text that is equal for regions that trace and run alike, as those of a model's layers do."""
         region = self.region
-        places = {node: f"#{index}" for index, node in enumerate([*self.tensors, *region.nodes])} | self.numbers
+        places = {node: f"#{index}" for index, node in enumerate([*self.tensors, *region.steps])} | self.numbers
         steps = [
             (node.target, map_arg((node.args, node.kwargs), places.get), [each.dtype for each in tensors_of(node)])
-            for node in region.nodes
+            for node in region.steps
         ]
         results = [(places[node], layout_of(value_of(node), True), hides_its_layout(node)) for node in region.outputs]
         return repr((self.metas, self.layouts(), steps, results))
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         values = dict(zip(self.tensors, tensors, strict=True)) | self.numbers
-        for place, node in enumerate(self.region.nodes):
+        for place, node in enumerate(self.region.steps):
             call: Any = map_arg((node.args, node.kwargs), values.__getitem__)
             arguments, keywords = call
             try:
@@ -221,10 +221,13 @@ class Replay:
             operands = [viewed(self.tensors, source) for source in read]
             operands += [key for index in program.masks for key in parts(emit(draw_keys, (operands[index],)), 2)]
             launch = emit(ops._call.default, (operands, WHERE_IT_PAYS, program.formula, list(program.numbers)))
-            made = [*self.tensors, *parts(launch, len(from_text(program.formula).outputs))]
+            made = [*self.tensors, *parts(launch, from_text(program.formula).result_count)]
             new = list(map(partial(viewed, made), results))
         for old, node in zip(region.outputs, new, strict=True):
             node.meta.setdefault("example_value", value_of(old))
             old.replace_all_uses_with(node, lambda user: user not in region.nodes)
         for node in reversed(region.nodes):
             graph.erase_node(node)
+        for node in reversed(region.borrowed):
+            if not node.users:
+                graph.erase_node(node)

@@ -13,7 +13,8 @@ from torch import Tensor
 from ..cubins.bundle import BundleError
 from ..formula.text import from_text
 from ..ops import transpose
-from ..ops.evaluation import WHERE_IT_PAYS, evaluation
+from ..ops.evaluation import WHERE_IT_PAYS
+from ..ops.operations import evaluation
 from ..planning.device import Recorder
 from ..planning.execution import Unplanned, recording
 from ..planning.operation import Operation

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..formula.text import from_text
-from ..ops.evaluation import WHERE_IT_PAYS, evaluation
+from ..ops.evaluation import WHERE_IT_PAYS
+from ..ops.operations import evaluation
 from ..patching.patched_forward import unfit_program
 from ..patching.probe import ANY_WIDTH, Guess, Shape, guesses, tensor_counts, trace_guess
 from ..patching.selection import patch, unpatch

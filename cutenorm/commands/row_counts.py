@@ -9,7 +9,9 @@ from ..formula.analysis import looked_up
 from ..formula.definition import Formula
 from ..formula.graph import Broadcast, operand, substituted
 from ..formula.text import to_text
-from ..ops.evaluation import Evaluation, allocation_for, evaluation
+from ..ops.evaluation import Evaluation, allocation_for
+from ..ops.operations import evaluation
+from ..ops.windowed import WindowedEvaluation
 from ..planning.axes import Strided
 from ..planning.device import Recorder
 from ..planning.launches import MOST_SHORT_ROWS
@@ -89,7 +91,9 @@ class Resizer:
         for index, (tensor, kind) in enumerate(zip(self.tensors, self.kinds, strict=True)):
             shape = list(tensor.shape)
             if kind is None:
-                shape = list(allocation_for(outputs[index], self.formula, fulls[-bool(outputs[index].second)]).shape)
+                shape = list(
+                    allocation_for(outputs[index], self.formula, fulls[self.formula.part_index(outputs[index])]).shape
+                )
             for axis, size in sizes.items() if kind else ():
                 own = self.own_axis(index, axis)
                 if own is not None and shape[own] == self.full[axis] and (shape[own] > 1 or kind in growing[axis]):
@@ -136,7 +140,9 @@ def as_traced(operation: Evaluation, tensors: Sequence[Strided]) -> Evaluation:
 
 def plan_every_row_count(operation: Operation, tensors: Sequence[Strided], recorder: Recorder) -> None:
     operation.schedule(tensors, recorder)
-    if isinstance(operation, Evaluation):  # A transpose has one general kernel for all sizes.
+    if isinstance(operation, WindowedEvaluation):  # Its cuts are for the recorded sizes, and its windows for any.
+        plan_every_row_count(operation.plain, [each for each, _ in operation.strided_windows(tensors)], recorder)
+    elif isinstance(operation, Evaluation):  # A transpose has one general kernel for all sizes.
         for resized in Resizer(operation, tensors).calls():
             for each in {operation, as_traced(operation, resized)}:
                 each.schedule(resized, recorder)

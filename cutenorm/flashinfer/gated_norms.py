@@ -10,7 +10,7 @@ from ..formula.definition import Output
 from ..formula.graph import Node
 from ..ops.calls import call
 from ..ops.checks import FLOATS, check_required, check_tensors
-from ..ops.evaluation import evaluation
+from ..ops.operations import evaluation
 from ..planning.device import card
 from .destinations import destination
 

@@ -66,7 +66,7 @@ def q_and_k_in_grid(given: Inputs, head: int, widths: tuple[int, int], interleav
         n = steps.rms(x, given["eps"]) * given[f"{name}_weight"] if f"{name}_weight" in given else x
         n = steps.rounded(n, dtype) if dtype == x.dtype else n
         y = rotated(n, (given["cos"], given["sin"]), width, head // 2, pairing) * given["gain"]
-        outputs.append(Output(f"{name}_out", y, dtype, second=name == "k" or None))
+        outputs.append(Output(f"{name}_out", y, dtype, part=int(name == "k")))
     return outputs
 
 

@@ -3,7 +3,7 @@
 from functools import cache
 
 from .definition import Formula
-from .dtypes import BLOCK_SIZES, FP4, HALVES, KERNEL_FLOATS
+from .dtypes import BLOCK_SIZES, FLOATS, FP4, HALVES, KERNEL_FLOATS, MASK
 from .graph import Node, ancestors
 from .pairing import Pairing
 from .steps import BLOCK_PEAKS, STEPS
@@ -37,7 +37,18 @@ def pairings(formula: Formula) -> list[Pairing]:
 @cache
 def looked_up(formula: Formula) -> set[Node]:
     """Returns the tables whose rows an index picks. Their last axis but one lines up with none of the rows' axes."""
-    return {each.inputs[0] for each in formula.nodes if each.op == "look_up"}
+    return {each.inputs[0] for each in formula.nodes if each.op in ("look_up", "pick")}
+
+
+@cache
+def picks(formula: Formula) -> list[Node]:
+    return [each for each in formula.nodes if each.op == "pick"]
+
+
+@cache
+def has_rows(formula: Formula) -> bool:
+    """Tests whether it has a reduction or a rotation, and so does more than map each element."""
+    return any(each.reduces or each.op == "rotate" for each in formula.expanded.nodes)
 
 
 @cache
@@ -75,8 +86,10 @@ def row_dtype(formula: Formula) -> str:
     stored = {output.node: output.dtype for output in formula.outputs if output.dtype in KERNEL_FLOATS}
     value = next((each.inputs[0] for each in formula.nodes if each.reduces and not formula.is_gradient), None)
     while value is not None and value.is_wide:
-        if value.is_full_size or value.dtype in HALVES or value in stored:
+        if (value.is_full_size and value.dtype != MASK) or value.dtype in HALVES or value in stored:
             return value.dtype or stored[value]
         full_size = (each for each in value.inputs if any(source.is_full_size for source in ancestors([each])))
         value = next(full_size, None)
-    return str(min(formula.operands, key=lambda each: (not each.is_full_size, not each.is_wide)).dtype)
+    floats = [each for each in formula.operands if each.dtype in FLOATS]
+    first = min(floats, key=lambda each: (not each.is_full_size, not each.is_wide), default=formula.outputs[0])
+    return first.dtype if first.dtype in FLOATS else "float32"

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .dtypes import QUANT_BLOCK, holds_exactly
 from .graph import Node, ancestors, number, operand, substituted
 from .steps import expanded
+from .windows import Windows, tensor_count
 
 # What an output holds: a value for each element, for each row, for each block of its columns, or one in all.
 EXTENTS = ("element", "row", "block", "one")
@@ -24,7 +25,7 @@ class Output:
     order: tuple[int, ...] | None = None
     # Makes it a sum over rows. It has one axis for each flag, counted from the end; False is an axis of size 1.
     spans: tuple[bool, ...] | None = None
-    second: bool | None = None  # True if it belongs to the second part, whose rows have a shape of their own
+    part: int = 0  # The outputs of one part have rows of one shape.
     block: int | None = None  # A block has this many columns. None means 128.
     # Lays the blocks' values out in swizzled tiles. The first so many axes are a batch, and the others a matrix's rows.
     swizzled: int | None = None
@@ -50,6 +51,7 @@ class Formula:
     is_gradient: bool = False  # It runs in the backward kernel, the one that can sum outputs over rows.
     # With it, a row is one of that many groups of a sample's channels, with all of their pixels.
     groups: int | None = None
+    windows: Windows | None = None  # Without them, each operand and each output is a tensor of its own.
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -59,25 +61,40 @@ class Formula:
     def working_dtype(self) -> str:
         return "float64" if any(each.dtype == "float64" for each in self.operands) else "float32"
 
+    @property
+    def input_count(self) -> int:
+        return tensor_count(self.windows.operands) if self.windows else len(self.operands)
+
+    @property
+    def result_count(self) -> int:
+        return tensor_count(self.windows.outputs) if self.windows else len(self.outputs)
+
+    @cached_property
+    def part_numbers(self) -> list[int]:
+        return sorted({output.part for output in self.outputs})
+
     @cached_property
     def parts(self) -> list[Part]:
-        groups = [
-            tuple(index for index, output in enumerate(self.outputs) if bool(output.second) == second)
-            for second in (False, True)
-        ]
-        if not all(groups):
-            return [Part(self, tuple(range(len(self.operands))), max(groups))]
+        if len(self.part_numbers) == 1:
+            return [Part(self, tuple(range(len(self.operands))), tuple(range(len(self.outputs))))]
         parts = []
-        for group in groups:
-            outputs = tuple(replace(self.outputs[index], like=None, second=None) for index in group)
-            used = ancestors(output.node for output in outputs)
+        for part in self.part_numbers:
+            own = {
+                index: replace(each, like=None, part=0) for index, each in enumerate(self.outputs) if each.part == part
+            }
+            used = ancestors(output.node for output in own.values())
             read = {index: each for index, each in enumerate(self.operands) if each in used}
-            parts.append(Part(replace(self, operands=tuple(read.values()), outputs=outputs), tuple(read), group))
+            formula = replace(self, operands=tuple(read.values()), outputs=tuple(own.values()), windows=None)
+            parts.append(Part(formula, tuple(read), tuple(own)))
         return parts
 
-    def in_second_part(self, value: Node) -> bool:
-        """Tests whether an operand, or a node of the expanded formula, belongs to the second part."""
-        return len(self.parts) > 1 and value in self.parts[1].formula.expanded.nodes
+    def part_index(self, output: Output) -> int:
+        return self.part_numbers.index(output.part)
+
+    def part_of(self, value: Node) -> int:
+        """Returns the number of the last part that has an operand, or a node of the expanded formula."""
+        pairs = zip(self.part_numbers, self.parts, strict=True)
+        return max((number for number, part in pairs if value in part.formula.expanded.nodes), default=0)
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Formula":
         outputs = tuple(replace(output, node=new) for output, new in zip(self.outputs, nodes, strict=True))
@@ -101,9 +118,10 @@ class Formula:
         numbers = [number(f"number{index}") for index in range(len(self.numbers))]
         renamed = dict(zip((*self.operands, *self.numbers), (*operands, *numbers), strict=True))
         nodes = substituted((output.node for output in self.expanded.outputs), renamed)
-        placeless: dict[str, Any] = dict.fromkeys(("like", "order", "second"))
         outputs = [
-            replace(old, name=f"out{index}", node=undetached(new), spans=old.spans and (), **placeless)
+            replace(
+                old, name=f"out{index}", node=undetached(new), spans=old.spans and (), like=None, order=None, part=0
+            )
             for index, (old, new) in enumerate(zip(self.outputs, nodes, strict=True))
         ]
         return replace(self, operands=tuple(operands), numbers=tuple(numbers), outputs=tuple(outputs))

@@ -3,7 +3,8 @@
 ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1}
 # An FP4 item is two codes, with the first in the low bits.
 E4M3, E8M0, FP4 = "float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2"
-ITEMSIZE |= {"int32": 4, "int64": 8, E8M0: 1, FP4: 1}
+MASK = "bool"  # A step sees its elements as 0 and 1.
+ITEMSIZE |= {MASK: 1, "int32": 4, "int64": 8, E8M0: 1, FP4: 1}
 INDICES = ("int32", "int64")
 HALVES = ("float16", "bfloat16")
 KERNEL_FLOATS = (*HALVES, "float32")

@@ -1,6 +1,6 @@
 """A formula's backward pass, derived by reverse mode: what the forward saves, and the formula of the gradients."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import combinations
@@ -89,27 +89,35 @@ def backward_pass(
     wanted: Wanted,
     saved: Mapping[Node, Node],
     tensors: Sequence[Node | None],
+    separate: Container[Node] = (),
 ) -> BackwardPass:
     """Builds a backward pass.
 
-    `saved` gives the operand that stands for each saved value, and `tensors` all operands that could be read.
+    `saved` gives the operand that stands for each saved value, and `tensors` all operands that could be read. Each of
+    the `separate` operands gets an output of its own, even if its gradient is also another tensor.
     """
     values = dict(zip(gradients, substituted(gradients.values(), saved), strict=True))
     outputs: dict[tuple[object, ...], Output] = {}
     results: list[int | None] = []
     homes = []
+
+    def is_incoming(value: Node, source: Node) -> bool:
+        return value.is_full_size and value.dtype == source.dtype and value not in saved.values()
+
     for source, spans in zip(forward.operands, wanted, strict=True):
         value, summed = values.get(source), not source.is_full_size
         if value is None:
             results.append(None)
-        elif not summed and value.is_full_size and value.dtype == source.dtype and value not in saved.values():
+        elif not summed and source not in separate and is_incoming(value, source):
             results.append(tensors.index(value))  # An incoming gradient is passed on as it is.
         else:
-            key = value, source.dtype, source.is_wide, spans if summed else None
+            key = value, source.dtype, source.is_wide, spans if summed else None, source if source in separate else None
             if key not in outputs:
                 extent = "element" if source.is_wide else "row"
-                second = forward.in_second_part(source) or None
-                outputs[key] = Output(f"d{source.name}", value, str(source.dtype), extent, spans=key[-1], second=second)
+                part = forward.part_of(source)
+                outputs[key] = Output(
+                    f"d{source.name}", value, str(source.dtype), extent, spans=spans if summed else None, part=part
+                )
                 homes.append(saved.get(source))
             results.append(len(tensors) + list(outputs).index(key))
     if not outputs:
@@ -213,7 +221,7 @@ class Derivation:
         extra = [each for each in self.statistics if self.holder(self.formula, each) is None]
         dtype = self.formula.working_dtype
         outputs = [
-            Output(f"statistic {index}", each, dtype, "row", second=self.formula.in_second_part(each) or None)
+            Output(f"statistic {index}", each, dtype, "row", part=self.formula.part_of(each))
             for index, each in enumerate(extra)
         ]
         return replace(self.formula, outputs=(*self.formula.outputs, *outputs))
@@ -233,7 +241,9 @@ class Derivation:
         statistics = (self.holder(self.forward, each) for each in self.statistics)
         return [*self.values.values(), *(index for index in statistics if index is not None)]
 
-    def backward(self, incoming: Sequence[bool], needed: Sequence[bool], recompute: bool) -> BackwardPass:
+    def backward(
+        self, incoming: Sequence[bool], needed: Sequence[bool], recompute: bool, separate: Container[Node] = ()
+    ) -> BackwardPass:
         """Returns the backward pass from gradients of the outputs that `incoming` marks to those of the operands that
         `needed` marks.
 
@@ -254,7 +264,7 @@ class Derivation:
             tensors.append(gradient_operand(output, self.formula) if present else None)
         unneeded = [each for each, flag in zip(self.formula.operands, needed, strict=True) if not flag]
         gradients = {source: value for source, value in self.gradients(incoming).items() if source not in unneeded}
-        return backward_pass(self.formula, gradients, self.wanted, stand_ins, tensors)
+        return backward_pass(self.formula, gradients, self.wanted, stand_ins, tensors, separate)
 
 
 @lru_cache(maxsize=1024)

@@ -166,6 +166,16 @@ unless_positive: Step = Step(
     "unless_positive", 2, dsl=lambda dsl, test, a: dsl.unless_positive(test, a),
     torch=lambda test, a: a.where(~(test > 0), 0.0), derivative=lambda g, y, test, a: (None, unless_positive(test, g)),
 )
+where = Step(
+    "where", 3, dsl=lambda dsl, test, a, b: dsl.where(test, a, b), torch=lambda test, a, b: a.where(test > 0, b),
+    derivative=lambda g, y, test, a, b: (None, if_positive(test, g), unless_positive(test, g)),
+)
+greater = Step(  # It gives 1 or 0, as does the next.
+    "greater", 2, dsl=lambda dsl, a, b: dsl.greater(a, b), torch=lambda a, b: (a > b).to(a.dtype), derivative=constant,
+)
+equal = Step(
+    "equal", 2, dsl=lambda dsl, a, b: dsl.equal(a, b), torch=lambda a, b: (a == b).to(a.dtype), derivative=constant,
+)
 at_least = Step(
     "at_least", 2, dsl=lambda dsl, a, floor: dsl.maximum(a, floor), torch=lambda a, floor: a.maximum(floor),
     derivative=lambda g, y, a, floor: (unless_positive(floor - a, g), if_positive(floor - a, g)), zero_if=all,
@@ -246,6 +256,11 @@ if_rotated: Step = Step(
 angles = Step("angles", 7, torch=angles_in_torch, moves=True, derivative=constant, zero_if=first)
 # The row of a table that an index names, or zeros if there is none.
 look_up = Step("look_up", 2, torch=look_up_in_torch, derivative=constant, zero_if=first)
+# The same as a value for each column. A negative index counts from the table's end, as in torch.
+pick = Step(
+    "pick", 2, torch=lambda table, index: look_up_in_torch(table, index.where(index >= 0, index + table.shape[-2])),
+    derivative=constant,
+)
 
 # Over a row.
 per_column = Step("per_column", 0, derivative=constant)  # This is 1 / width, which the evaluators know.

@@ -3,15 +3,17 @@
 import json
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import lru_cache
+from itertools import combinations, pairwise
 from typing import Any
 
 from .definition import EXTENTS, Formula, Output
-from .dtypes import BLOCK_SIZES, CODE_MAX, E4M3, E8M0, FLOATS, FP4, INDICES
+from .dtypes import BLOCK_SIZES, CODE_MAX, E4M3, E8M0, FLOATS, FP4, INDICES, MASK
 from .graph import Broadcast, Node, literal, node, number, operand
 from .pairing import Pairing
 from .steps import STEPS, Step
+from .windows import Cut, Window, Windows, overlap, tensor_count
 
 VERSION = 1
 # Far above what `fuse` takes, since derived gradients are longer than their formulas.
@@ -32,15 +34,18 @@ def to_text(formula: Formula) -> str:
         elif each not in references:
             references[each] = f"%{len(steps)}"
             steps.append([each.op, *(references[source] for source in each.inputs), *filter(None, [each.dtype])])
-    outputs = [
-        {key: value for key, value in (vars(output) | {"node": references[output.node]}).items() if value is not None}
-        for output in formula.outputs
-    ]
+    outputs = [written_output(output) | {"node": references[output.node]} for output in formula.outputs]
     operands = [[each.name, each.broadcast, each.dtype] for each in formula.operands]
     numbers = [each.name for each in formula.numbers]
     parts = {"version": VERSION, "operands": operands, "numbers": numbers, "steps": steps, "outputs": outputs}
-    groups = {"groups": formula.groups} if formula.groups else {}
-    return json.dumps(parts | {"gradient": formula.is_gradient} | groups, separators=(",", ":"))
+    optional = {"groups": formula.groups, "windows": formula.windows and formula.windows._asdict()}
+    present = {key: value for key, value in optional.items() if value}
+    return json.dumps(parts | {"gradient": formula.is_gradient} | present, separators=(",", ":"))
+
+
+def written_output(output: Output) -> dict[str, Any]:
+    part = {"part": None, "second": True} if output.part == 1 else {"part": output.part or None}
+    return {key: value for key, value in (vars(output) | part).items() if value is not None}
 
 
 def require(condition: object, complaint: str) -> None:
@@ -60,7 +65,11 @@ def kind_of(value: Node) -> str:
 def check_tables(step: Step, inputs: Sequence[Node]) -> None:
     """Checks the inputs of a step that reads a table, because kernels make addresses from them."""
     kinds = tuple(map(kind_of, inputs))
-    takers: dict[str, list[tuple[str, ...]]] = {"look_up": [("table", "index")], "angles": [("table",), ("look_up",)]}
+    takers: dict[str, list[tuple[str, ...]]] = {
+        "look_up": [("table", "index")],
+        "pick": [("table", "index")],
+        "angles": [("table",), ("look_up",)],
+    }
     allowed = takers.get(step.name, [()])
     special = tuple(kind for kind in kinds if kind in ("table", "index", "look_up"))
     require(special in allowed and kinds[: len(special)] == special, f"{step.name} cannot take {', '.join(kinds)}")
@@ -88,7 +97,9 @@ class Reader:
     def __init__(self, parts: dict[str, Any]) -> None:
         for part in parts:
             one_of(
-                part, ("version", "operands", "numbers", "steps", "outputs", "gradient", "groups"), "part of a formula"
+                part,
+                ("version", "operands", "numbers", "steps", "outputs", "gradient", "groups", "windows"),
+                "part of a formula",
             )
         self.is_gradient = parts["gradient"] is True
         require(len(parts["steps"]) <= MOST_STEPS, f"it has more than {MOST_STEPS} steps")
@@ -96,7 +107,11 @@ class Reader:
             operand(
                 str(name),
                 one_of(broadcast, list(Broadcast), "broadcast"),
-                one_of(dtype, INDICES if broadcast == "index" else FLOATS, "operand dtype"),
+                one_of(
+                    dtype,
+                    INDICES if broadcast == "index" else FLOATS if broadcast == "table" else (*FLOATS, MASK),
+                    "operand dtype",
+                ),
             )
             for name, broadcast, dtype in parts["operands"]
         )
@@ -106,7 +121,8 @@ class Reader:
         for index, (name, *arguments) in enumerate(parts["steps"]):
             self.named[f"%{index}"] = self.step(name, arguments)
         self.outputs = tuple(self.output(dict(each)) for each in parts["outputs"])
-        require(self.operands and self.outputs, "it has no operand or no output")
+        is_fill = all(each.node.op == "literal" for each in self.outputs)  # A pad's zeros come from such a kernel.
+        require((self.operands or is_fill) and self.outputs, "it has no operand or no output")
 
     def value(self, reference: object) -> Node:
         if isinstance(reference, float) and math.isfinite(reference):
@@ -123,6 +139,9 @@ class Reader:
         return node(name, *inputs, dtype=dtype) if dtype else step(*inputs)
 
     def output(self, given: dict[str, Any]) -> Output:
+        if "second" in given:
+            require(given.pop("second") is True, f"{given['name']}'s part is no flag")
+            given["part"] = 1
         for key in given:
             one_of(key, [field.name for field in fields(Output)], "field of an output")
         tuples: dict[str, Any] = {key: tuple(given[key]) for key in ("order", "spans") if key in given}
@@ -134,10 +153,10 @@ class Reader:
         order, like = output.order or (), output.like or 0
         require(all(type(value) is int for value in (like, *order)), f"{output.name}'s layout is not in whole numbers")
         require(sorted(order) == list(range(len(order))), f"{output.name}'s order is no permutation")
-        require(0 <= like < len(self.operands), f"{output.name} is laid out like an operand that is not there")
+        require(0 <= like < max(1, len(self.operands)), f"{output.name} is laid out like an operand that is not there")
         require(all(type(flag) is bool for flag in output.spans or ()), f"{output.name}'s spans are not flags")
         require(kind_of(output.node) not in ("table", "look_up", "index"), f"{output.name} is a table or an index")
-        require(output.second in (None, True), f"{output.name}'s part is no flag")
+        require(type(output.part) is int and output.part >= 0, f"{output.name}'s part is no whole number")
         require(output.extent in ("element", "block") or not output.node.is_wide, f"{output.name} is too wide")
         check_blocks(output, self.is_gradient)
         return output
@@ -154,8 +173,38 @@ def checked_groups(formula: Formula) -> Formula:
         require(not has_columns, f"a formula over groups has no {kind_of(each)}")
     for output in formula.outputs:
         is_plain = output.dtype in FLOATS and output.extent in EXTENTS[: 2 if output.spans is None else 1]
-        require(is_plain and not output.second, f"a formula over groups cannot give {output.name}")
+        require(is_plain, f"a formula over groups cannot give {output.name}")
     return formula
+
+
+def read_window(tensor: Any, cuts: Sequence[Sequence[Any]]) -> Window:
+    window = Window(tensor, tuple(Cut(*each) for each in cuts))
+    require(
+        all(type(each) is int for each in (tensor, *(number for cut in cuts for number in cut[:4]))),
+        "a window is not in whole numbers",
+    )
+    for cut in window.cuts:
+        is_inside = cut.axis < 0 <= cut.start < cut.stop <= cut.size
+        require(is_inside and (cut.drops is False or cut.stop == cut.start + 1), f"the cut {tuple(cut)} is impossible")
+    require(all(a.axis < b.axis for a, b in pairwise(window.cuts)), "a window's cuts are out of order")
+    return window
+
+
+def with_checked_windows(formula: Formula, given: dict[str, Any]) -> Formula:
+    """Checks that no window leaves its tensor or meets another, because kernels make addresses from them."""
+    windows = Windows(**{key: tuple(read_window(*each) for each in listed) for key, listed in given.items()})
+    for side, ports in zip(windows, (formula.operands, formula.outputs), strict=False):
+        is_numbered = {each.tensor for each in side} == set(range(tensor_count(side)))
+        require(len(side) == len(ports) and is_numbered, "its windows are not those of its operands and outputs")
+        for first, second in (pair for pair in combinations(side, 2) if pair[0].tensor == pair[1].tensor):
+            require(not overlap(first.cuts, second.cuts), "two of its windows overlap")
+    for result in range(tensor_count(windows.outputs)):
+        cuts = {cut for each in windows.outputs + windows.repeats if each.tensor == result for cut in each.cuts}
+        require(len({cut.axis for cut in cuts}) == len({(cut.axis, cut.size) for cut in cuts}), "an axis has two sizes")
+    for output, window in zip(formula.outputs, windows.outputs, strict=True):
+        is_plain = output.dtype in FLOATS and output.extent in EXTENTS[:2]
+        require(is_plain or not window.cuts, f"{output.name} cannot be a window")
+    return replace(formula, windows=windows)
 
 
 @lru_cache(maxsize=4096)
@@ -168,6 +217,7 @@ def from_text(text: str) -> Formula:
             require(version == VERSION, f"its version is {version}")
             reader = Reader(parts)
             formula = Formula(reader.operands, reader.numbers, reader.outputs, reader.is_gradient, parts.get("groups"))
+            formula = with_checked_windows(formula, parts["windows"]) if "windows" in parts else formula
             return formula if formula.groups is None else checked_groups(formula)
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -43,16 +43,23 @@ def listed(prefix: str, indices: Sequence[int]) -> str:
     return "".join(f"{prefix}{index}, " for index in indices)
 
 
+def addresses(step: int, indices: Any, has_offsets: Any) -> str:
+    if not has_offsets:
+        return listed("a", indices)
+    return "".join(f"a{index} + offsets{step}[{position}], " for position, index in enumerate(indices))
+
+
 def unrolled_run(
     device: int,
     misalignments: Sequence[int],
     allocations: int,
     outputs: Sequence[int],
-    launches: Sequence[tuple[Launcher | SelectiveLauncher, Sequence[int]]],
+    launches: Sequence[tuple[Launcher | SelectiveLauncher, Sequence[int], bool]],
 ) -> Run:
     """Writes the function that allocates a plan's outputs and launches its kernels.
 
-    Tensors are counted through the given ones and then the allocated ones. A launch comes with those it takes.
+    Tensors are counted through the given ones and then the allocated ones. A launch comes with those it takes, and
+    with whether it has offsets into them. Those follow the launches' settings.
     """
     given = range(len(misalignments))
     made, steps = range(len(given), len(given) + allocations), range(len(launches))
@@ -63,17 +70,19 @@ def unrolled_run(
         bad_addresses=" or ".join(f"not a{i} or a{i} % {VECTOR_BYTES} != {misalignments[i]}" for i in given),
         device=device,
         recipes=listed("recipe", made),
-        settings=listed("setting", steps),
+        settings=listed("setting", steps) + listed("offsets", [step for step in steps if launches[step][2]]),
         allocate="; ".join(f"t{i} = empty_strided_cuda(*recipe{i}); a{i} = t{i}.data_ptr()" for i in made),
         launch="; ".join(
-            f"(launch{step} if stream else default{step})(({listed('a', indices)}), setting{step}, stream)"
-            for step, (_, indices) in enumerate(launches)
+            f"(launch{step} if stream else default{step})(({addresses(step, *taken)}), setting{step}, stream)"
+            for step, (_, *taken) in enumerate(launches)
         ),
         outputs=listed("t", outputs),
     )
     namespace: dict[str, Any] = {}
     exec(compile(source, "<cutenorm run>", "exec"), globals(), namespace)
-    return namespace["make"](*(each.launch for each, _ in launches), *(each.uncaptured.launch for each, _ in launches))
+    return namespace["make"](
+        *(each.launch for each, *_ in launches), *(each.uncaptured.launch for each, *_ in launches)
+    )
 
 
 @cache

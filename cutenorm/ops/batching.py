@@ -66,6 +66,13 @@ def evaluate_batch(
     size: int, axes: Sequence[int | None], operands: Sequence[Tensor], dependent_launch: int, text: str, numbers: Any
 ) -> tuple[list[Tensor], list[int | None]]:
     formula, moved = from_text(text), []
+    if formula.windows:  # Each entry of the batch is a call of its own.
+        entries = [
+            [each if axis is None else each.select(axis, entry) for each, axis in zip(operands, axes, strict=True)]
+            for entry in range(size)
+        ]
+        stacks = zip(*(ops._evaluate(each, dependent_launch, text, numbers) for each in entries), strict=True)
+        return [torch.stack(each) for each in stacks], [0] * formula.result_count
     if formula.groups:
         return as_more_samples(size, axes, operands, dependent_launch, formula, numbers)
     rank = max(tensor.dim() - (axis is not None) for tensor, axis in zip(operands, axes, strict=True))

@@ -26,7 +26,7 @@ from ..torch_private import (
     transforms_active,
 )
 from .direct_path import is_plain_call, needs_autograd, only_device_remains
-from .evaluation import Evaluation, Request, evaluation
+from .evaluation import Evaluation, Request
 from .library import (
     SIGNATURE,
     define_composite,
@@ -37,7 +37,9 @@ from .library import (
     ops,
     prepare_for_tracing,
 )
-from .training import Training, training_of
+from .operations import evaluation
+from .training import Training
+from .trainings import training_of
 
 # (options, tensors, of which some may be None) -> the formula for those that are there. It checks the arguments.
 Describe = Callable[[Any, Sequence[Any]], Request]
@@ -132,7 +134,7 @@ def already_described(operation: Evaluation, tensors: Sequence[Tensor]) -> Reque
 
 @constant_under_dynamo
 def operand_count(formula: str) -> int:
-    return len(from_text(formula).operands)
+    return from_text(formula).input_count
 
 
 def through_dispatcher(request: Request, tensors: list[Tensor]) -> Sequence[Tensor]:

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..formula.analysis import widest_block
+from ..formula.analysis import has_rows, picks, widest_block
 from ..formula.definition import Formula, Output, Part
 from ..formula.dtypes import FP4
 from ..formula.graph import Broadcast, Node
@@ -24,7 +24,7 @@ from ..planning.device import Device
 from ..planning.groups import group_schedule
 from ..planning.launches import Schedule, forward_schedule
 from ..planning.operation import Allocation, Operation, Shape
-from ..planning.pairs import Job, pair_schedule
+from ..planning.pairs import Job, in_turn, pair_schedule
 from ..planning.persistent_grid import backward_schedule, finished
 from ..specs.rows import MAX_WIDTH
 from . import cpu
@@ -59,9 +59,9 @@ def element_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
     named = list(zip(formula.operands, shapes, strict=False))
     first, full = next(((each.name, shape) for each, shape in named if each.is_full_size), ("the result", None))
     if full is None:
-        axes = zip_longest(
-            *(shape[::-1] for each, shape in named if each.broadcast is not Broadcast.TABLE), fillvalue=1
-        )
+        widths = [dict(named)[each.inputs[0]][-1:] for each in picks(formula)]
+        others = [shape for each, shape in named if each.broadcast is not Broadcast.TABLE]
+        axes = zip_longest(*(shape[::-1] for shape in others + widths), fillvalue=1)
         full = [next((size for size in sizes if not is_one(size)), 1) for sizes in axes][::-1]
     if len(full) == 0:
         raise ShapeError(f"{first} must have at least one axis")
@@ -75,11 +75,20 @@ def element_shape(formula: Formula, shapes: Sequence[Shape]) -> Shape:
         elif each.broadcast is not Broadcast.TABLE and not broadcasts(shape, (*full[:-1], 1)):
             raise ShapeError(f"{each.name} has shape {tuple(shape)}, not one number for each row of {tuple(full)}")
     check_rotations(formula, dict(named), first, full)
+    for table, _ in (each.inputs for each in picks(formula)):
+        check_table(table.name, dict(named)[table], full[-1], full, has_index=True)
     return full
 
 
 def is_empty(shape: Shape) -> bool:
     return any(holds(size == 0, if_unknown=False) for size in shape)
+
+
+def check_table(name: str, shape: Shape, width: int, full: Shape, has_index: bool) -> None:
+    has_rows = not has_index or (len(shape) > 1 and shape[-2] != 0)
+    leading = (*shape[:-2], 1) if has_index else shape[:-1]
+    if not (has_rows and same_shape(shape[-1:], (width,)) and broadcasts(leading, full[:-1])):
+        raise ShapeError(f"{name} has shape {tuple(shape)}, and is no table of width {width} for {tuple(full)}")
 
 
 def check_rotations(formula: Formula, shapes: Mapping[Node, Shape], name: str, full: Shape) -> None:
@@ -90,11 +99,7 @@ def check_rotations(formula: Formula, shapes: Mapping[Node, Shape], name: str, f
             raise ShapeError(f"{name} has rows of {full[-1]} elements, which are not the ones that its rotation is for")
         if step.op == "angles":
             table, *index = step.inputs[0].inputs or step.inputs[:1]
-            shape, width = tuple(shapes[table]), int(float(step.inputs[2].name))
-            has_rows = not index or (len(shape) > 1 and shape[-2] != 0)
-            leading = (*shape[:-2], 1) if index else shape[:-1]
-            if not (has_rows and same_shape(shape[-1:], (width,)) and broadcasts(leading, full[:-1])):
-                raise ShapeError(f"{table.name} has shape {shape}, and is no table of width {width} for {tuple(full)}")
+            check_table(table.name, shapes[table], int(float(step.inputs[2].name)), full, bool(index))
 
 
 def allocation_for(output: Output, formula: Formula, full: Shape) -> Allocation:
@@ -148,12 +153,13 @@ class Evaluation(Operation):
     def part_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         parts = self.formula.parts
         found = [element_shape(part.formula, [shapes[index] for index in part.operands]) for part in parts]
-        if len(found) > 1 and (len(found[0]) != len(found[1]) or is_empty(found[0]) != is_empty(found[1])):
-            first, second = (self.input_names[part.operands[0]] for part in parts)
-            raise ShapeError(
-                f"{second} has shape {tuple(found[1])} and {first} {tuple(found[0])}: "
-                "they need the same number of axes, and either both or neither may be empty"
-            )
+        for part, shape in zip(parts[1:], found[1:], strict=True):
+            if len(found[0]) != len(shape) or is_empty(found[0]) != is_empty(shape):
+                first, other = (self.input_names[each.operands[0]] for each in (parts[0], part))
+                raise ShapeError(
+                    f"{other} has shape {tuple(shape)} and {first} {tuple(found[0])}: "
+                    "they need the same number of axes, and either both or neither may be empty"
+                )
         return found
 
     def allocations(self, shapes: Sequence[Shape], dtype: torch.dtype) -> list[Allocation]:
@@ -162,11 +168,16 @@ class Evaluation(Operation):
             if (block := widest_block(part.formula)) > 1 and full[-1] % block:
                 name = self.input_names[part.operands[0]]
                 raise ShapeError(f"{name} has rows of {full[-1]}, and block scales need a multiple of {block}")
-        allocations = [allocation_for(each, self.formula, fulls[-bool(each.second)]) for each in self.formula.outputs]
+        allocations = [
+            allocation_for(each, self.formula, fulls[self.formula.part_index(each)]) for each in self.formula.outputs
+        ]
+        self.check_destinations(shapes, allocations)
+        return allocations
+
+    def check_destinations(self, shapes: Sequence[Shape], allocations: Sequence[Allocation]) -> None:
         for name, shape, wanted in zip(self.output_names, shapes[len(self.input_names) :], allocations, strict=False):
             if not same_shape(shape, wanted.shape):
                 raise ShapeError(f"{name} has shape {tuple(shape)}, but the result has shape {tuple(wanted.shape)}")
-        return allocations
 
     def compute_in_torch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         for part, full in zip(self.formula.parts, self.part_shapes([each.shape for each in inputs]), strict=True):
@@ -193,13 +204,11 @@ class Evaluation(Operation):
                     f"{output.name} is swizzled, so it must be contiguous and start at a multiple of 4 bytes"
                 )
         jobs, dependent = [self.job(part, tensors) for part in self.formula.parts], self.request.dependent_launch
-        schedule = finished(pair_schedule(jobs, len(tensors), device) if jobs[1:] else jobs[0].plan(device), device)
+        is_pair = (
+            len(jobs) == 2 and not self.formula.groups and all(has_rows(each.formula) for each in self.formula.parts)
+        )
+        own = (
+            pair_schedule(jobs, len(tensors), device) if is_pair else in_turn(jobs, [device] * len(jobs), len(tensors))
+        )
+        schedule = finished(own, device)
         return schedule if dependent == WHERE_IT_PAYS else replace(schedule, dependent_launch=bool(dependent))
-
-
-@lru_cache(maxsize=4096)
-def evaluation(
-    dependent_launch: int, formula: str, numbers: tuple[float, ...], checks_overlap: bool = True
-) -> Evaluation:
-    """Returns the one `Evaluation` of a request, by whose identity its plans are found."""
-    return Evaluation(Request(dependent_launch, formula, tuple(map(float, numbers))), checks_overlap)

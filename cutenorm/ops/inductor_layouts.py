@@ -25,6 +25,10 @@ def chosen_layouts(
     def is_fixed(operand: Any) -> bool:
         return parts.is_storage_and_layout(operand) and isinstance(operand.get_layout(), parts.FixedLayout)
 
+    def as_in_graph(operand: Any, example: Any) -> Any:
+        strides = parts.convert_shape_to_inductor(example.stride())
+        return operand if is_fixed(operand) else parts.ExternKernel.require_exact_strides(operand, strides)
+
     def order_of(strides: Sequence[Any]) -> Order:
         return parts.get_stride_order(parts.convert_shape_to_inductor(strides), graph.sizevars.shape_env)
 
@@ -32,6 +36,10 @@ def chosen_layouts(
         sizes = parts.convert_shape_to_inductor(example.shape)
         return [axis for axis in sorted(range(len(order)), key=order.__getitem__) if sizes[axis] != 1]
 
+    if formula.windows:  # Its results keep the layouts that the graph shows.
+        for operand in operands:
+            operand.realize()
+        return [*map(as_in_graph, operands, examples)], [(each, None) for each in results]
     full_size = [index for index, each in enumerate(formula.operands) if each.is_full_size]
     fixed = [at for at in full_size if is_fixed(operands[at]) and 0 not in operands[at].get_stride()[1:]]
     lead, order = examples[(fixed or full_size or [0])[0]], None
@@ -55,7 +63,7 @@ def chosen_layouts(
             operand.realize()  # Otherwise each view of it is copied, such as every layer's view of a rotary table.
         elif wanted := new_order(example):
             return parts.ExternKernel.require_stride_order(operand, wanted)
-        return parts.ExternKernel.require_exact_strides(operand, parts.convert_shape_to_inductor(example.stride()))
+        return as_in_graph(operand, example)
 
     is_full_size = [each.extent == "element" and each.spans is None and each.dtype != FP4 for each in formula.outputs]
     placed = [(each, new_order(each) if flag else None) for each, flag in zip(results, is_full_size, strict=True)]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..planning.execution import execute
 from ..torch_private import DYNAMO_REGISTRY, INDUCTOR
-from .evaluation import evaluation
+from .operations import evaluation
 
 library = torch.library.Library("cutenorm", "DEF")
 ops: Any = torch.ops.cutenorm

@@ -66,7 +66,9 @@ def by_samples(formula: Formula, operands: list[Any]) -> Strategy:
 def formula_strategies(operands: list[Any], dependent_launch: int, text: str, numbers: Any) -> list[Strategy]:
     formula = from_text(text)
     outputs, rank = formula.outputs, max(operand.ndim for operand in operands)
-    strategies: list[Strategy] = [(padded([Replicate()] * len(outputs)), [Replicate()] * len(operands))]
+    strategies: list[Strategy] = [(padded([Replicate()] * formula.result_count), [Replicate()] * len(operands))]
+    if formula.windows:
+        return strategies
     if formula.groups:
         return [*strategies, by_samples(formula, operands)]
     # The rows of a swizzled matrix are shuffled together, so only whole matrices can be shared out.

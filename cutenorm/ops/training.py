@@ -1,18 +1,19 @@
 """What autograd needs of a formula: a forward with statistics, what to save, and the backward passes."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..formula.analysis import picks
 from ..formula.definition import Formula
-from ..formula.gradient import Wanted, derive
-from ..formula.graph import Broadcast
+from ..formula.dtypes import FLOATS
+from ..formula.gradient import derive
+from ..formula.graph import Broadcast, Node
 from ..formula.text import to_text
-from .checks import is_one
-from .evaluation import WHERE_IT_PAYS, Evaluation, evaluation
+from .evaluation import WHERE_IT_PAYS, Evaluation
+from .operations import evaluation
 
 
 def picker(indices: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
@@ -29,14 +30,35 @@ class GradientCall(NamedTuple):
     pick_gradients: Callable[[Any], Sequence[Tensor | None]]
 
 
+class InputKind(NamedTuple):
+    requires_grad: bool
+    is_transformed: bool  # Under torch.func, an outer transform may want its gradient all the same.
+    sizes: tuple[int, ...]  # Each size above 1 is given as 2.
+
+    @property
+    def trains(self) -> bool:
+        return self.requires_grad or self.is_transformed
+
+
+def spans_of(each: Node, sizes: Sequence[int]) -> tuple[bool, ...] | None:
+    """Returns an operand's entry in `Wanted`, if its gradient is asked for."""
+    if each.broadcast is Broadcast.TABLE or each.dtype not in FLOATS:
+        return None
+    return () if each.is_full_size else tuple(size != 1 for size in sizes)
+
+
 def refuse_table_gradients(formula: Formula, needed: Sequence[bool]) -> None:
+    picked = {each.inputs[0] for each in picks(formula)}
     for each, flag in zip(formula.operands, needed, strict=True):
-        if flag and each.broadcast is Broadcast.TABLE:
+        if flag and each.broadcast is Broadcast.TABLE and each not in picked:
             raise ValueError(f"{each.name} requires a gradient, and a rotation's table gets none; detach it")
 
 
 class Training:
-    def __init__(self, operation: Evaluation, wanted: Wanted) -> None:
+    def __init__(self, operation: Evaluation, kinds: Sequence[InputKind]) -> None:
+        refuse_table_gradients(operation.formula, [kind.requires_grad for kind in kinds])
+        pairs = zip(operation.formula.operands, kinds, strict=True)
+        wanted = tuple(spans_of(each, kind.sizes) if kind.trains else None for each, kind in pairs)
         self.derivation, self.request = derive(operation.formula, wanted), operation.request
         self.forward = self.operation_for(self.derivation.forward, self.request.dependent_launch)
         self.pick_saved = picker(self.derivation.saved)
@@ -55,19 +77,3 @@ class Training:
         return GradientCall(
             self.operation_for(derived.formula) if derived.formula else None, picker(derived.operands), picker(results)
         )
-
-
-training_for = lru_cache(maxsize=1024)(Training)
-
-
-def training_of(operation: Evaluation, tensors: Sequence[Tensor], every_operand: bool = False) -> Training:
-    refuse_table_gradients(operation.formula, [tensor.requires_grad for tensor in tensors])
-    wanted = [
-        None
-        if each.broadcast in (Broadcast.TABLE, Broadcast.INDEX) or not (every_operand or tensor.requires_grad)
-        else ()
-        if each.is_full_size
-        else tuple([not is_one(size) for size in tensor.shape])
-        for each, tensor in zip(operation.formula.operands, tensors, strict=True)
-    ]
-    return training_for(operation, tuple(wanted))

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..planning.execution import execute, plan_for, state
 from ..planning.operation import Operation
-from .evaluation import evaluation
 from .library import INTO_SIGNATURE, define, in_formula_order
+from .operations import evaluation
 from .transpose import OPERATION
 
 Call = Callable[[Sequence[Tensor]], object]

@@ -29,6 +29,7 @@ class Launch:
     tensors: Sequence[int]
     values: Mapping[str, float]  # the other parameters
     shared_memory: int = 0  # It is set where a block is to get more than it needs.
+    offsets: Sequence[int] = ()  # If there are any, each address is that many bytes into its tensor.
 
     def __post_init__(self) -> None:
         if self.grid[0] > MAX_GRID:

@@ -1,4 +1,4 @@
-"""Schedules the two parts of a formula, such as Q and K, as one launch whose blocks alternate between them.
+"""Schedules the parts of a formula in turn; or two, such as Q and K, as one launch whose blocks alternate.
 
 Both parts then move through the tokens together, so a table or a fused projection is read from DRAM once.
 """

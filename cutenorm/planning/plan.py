@@ -83,7 +83,11 @@ class Plan:
             )
             for launch in schedule.launches
         ]
-        launches = [(launcher_for(each, schedule.dependent_launch, device), each.tensors) for each in schedule.launches]
+        settings += [tuple(launch.offsets) for launch in schedule.launches if launch.offsets]
+        launches = [
+            (launcher_for(each, schedule.dependent_launch, device), each.tensors, bool(each.offsets))
+            for each in schedule.launches
+        ]
         self.resize = script.compile(arguments, (tuple(recipes), tuple(settings), ()))
 
         self.operation, self.checks_overlap = operation, operation.checks_overlap and not made

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +12,26 @@ from ..formula import steps
 from ..formula.analysis import reduction_rounds
 from ..formula.definition import Formula, Output
 from ..formula.dtypes import dtype_name
-from ..formula.graph import Broadcast, Node, ancestors, operand, substituted
+from ..formula.graph import Node, ancestors, substituted
 from ..formula.text import to_text
+from ..formula.windows import Cuts, Window, Windows, window_shape
 from .aten import mean_of
-from .errors import MOST_NORMS, MOST_OPERANDS, MOST_OUTPUTS, MOST_REDUCTIONS, FusionError, Unfollowed, check_limit
+from .errors import (
+    MOST_NORMS,
+    MOST_OPERANDS,
+    MOST_OUTPUTS,
+    MOST_PARTS,
+    MOST_REDUCTIONS,
+    FusionError,
+    Unfollowed,
+    check_limit,
+)
+from .operands import Operands, cuts_with_rows_last, rows_last
+from .placing import Result, has_rows, placed
 from .proxies import Proxy, watched_in
 from .recogniser import Recogniser, count_norms
 from .tensor_meta import DynamicAxes
-from .views import ALONG_CHANNELS, NEW_FIRST_AXIS, Intermediate, Source, ViewStep, shares_memory, take_views
+from .views import Intermediate, Source, ViewStep, shares_memory, take_views
 
 
 class Program(NamedTuple):
@@ -39,103 +52,132 @@ class Program(NamedTuple):
         return self.operands + self.results == in_order and not (self.masks or self.is_specific)
 
 
+class OutputTile(NamedTuple):
+    """One tile of one result."""
+
+    result: int
+    cuts: Cuts  # These and the shape have the rows along the last axis.
+    shape: tuple[int, ...]
+    node: Node
+
+
 class Assembly:
     def __init__(self, recogniser: Recogniser, names: Sequence[str], dynamic: DynamicAxes) -> None:
-        self.recogniser, self.names, self.dynamic, self.axis = recogniser, names, dynamic, recogniser.axis
+        self.recogniser, self.leaves, self.dynamic = recogniser, recogniser.leaves, dynamic
+        self.operands = Operands(self.leaves, names)
 
-    def rows_last(self, tensor: Tensor) -> tuple[ViewStep, ...]:
-        """Returns the view that moves the reduced axis to the end."""
-        if self.axis == -1 or not tensor.dim():
-            return ()
-        if tensor.dim() < -self.axis:
-            return (ViewStep("unsqueeze", "default", (-1,)),)
-        return (ViewStep("movedim", "int", (self.axis, -1)),)
+    def rows_last(self, tensor: Tensor) -> Tensor:
+        return take_views(tensor, rows_last(self.leaves, tensor.dim()))
 
-    def operands(
-        self, roots: Sequence[Node], taken: Sequence[Node]
-    ) -> tuple[dict[Node, Node], list[Source], torch.Size]:
-        """Returns what each leaf that is used becomes, where it comes from, and the shape that they broadcast to."""
-        if self.recogniser.groups:
-            return self.grouped_operands(roots)
-        used, sources, shapes = set(ancestors(roots)), {}, []
-        for source, leaf in sorted(self.recogniser.leaves.items(), key=lambda item: item[0].index_):
-            if leaf in used:
-                tensor = self.recogniser.tensor_of(source)
-                sources[leaf] = Source(source.index_, source.views + self.rows_last(tensor))
-                shapes.append(take_views(tensor, self.rows_last(tensor)).shape)
-        check_limit(len(sources), MOST_OPERANDS, "tensors")
-        tables = {each.inputs[0] for each in used if each.op == "angles"}
-        full = torch.broadcast_shapes(
-            *((*shape[:-1], 1) if leaf in tables else shape for leaf, shape in zip(sources, shapes, strict=True))
-        )
-        if not full or self.recogniser.reduced_sizes - {full[-1]}:
-            raise FusionError("fuse needs rows of one width, which every reduction covers")
-        operands: dict[Node, Node] = {}
-        for (leaf, source), shape in zip(sources.items(), shapes, strict=True):
-            name, names = self.names[source.index_], [each.name for each in (*taken, *operands.values())]
-            broadcast = Broadcast.COLUMN if shape[-1:] == full[-1:] else Broadcast.ROW
-            broadcast = Broadcast.ELEMENT if shape == full else broadcast
-            name = f"view {len(names)} of {name}" if name in names else name
-            operands[leaf] = operand(name, Broadcast.TABLE if leaf in tables else broadcast, str(leaf.dtype))
-        return operands, list(sources.values()), full
+    def tiles(self, results: Sequence[Result]) -> list[OutputTile]:
+        found = []
+        for number, result in enumerate(results):
+            whole = result.stored.shape if result.stored else self.rows_last(result.tensor).shape
+            for cuts, node in result.mosaic.tiles:
+                own = cuts_with_rows_last(self.leaves, cuts)
+                found.append(OutputTile(number, own, window_shape(whole, own), node))
+        roots = share_welford_steps([each.node for each in found])
+        self.recogniser.joiner.check_whole(roots)
+        return [each._replace(node=root) for each, root in zip(found, roots, strict=True)]
 
-    def grouped_operands(self, roots: Sequence[Node]) -> tuple[dict[Node, Node], list[Source], torch.Size]:
-        used, recogniser = set(ancestors(roots)), self.recogniser
-        if steps_with_columns := [each.op for each in used if each.op in ("dropout", "rotate")]:
-            raise FusionError(f"fuse takes no {steps_with_columns[0]} beside a norm over groups of channels")
-        read = sorted((item for item in recogniser.leaves.items() if item[1] in used), key=lambda item: item[0].index_)
-        check_limit(len(read), MOST_OPERANDS, "tensors")
-        shapes = {
-            source: recogniser.tensor_of(source).shape for source, _ in read if ALONG_CHANNELS not in source.views
-        }
-        full, operands, sources = torch.broadcast_shapes(*shapes.values()), dict[Node, Node](), []
-        for (index, views), leaf in read:
-            shape, name = shapes.get(Source(index, views)), self.names[index]
-            if shape is None:
-                views = views[:-1]
-            elif shape != full:
-                lined_up = (*[1] * (len(full) - len(shape)), *shape)
-                if any(size != 1 for size in lined_up[2:]) or full not in shapes.values():
-                    raise FusionError(
-                        f"{name} must have the shape of GroupNorm's input, or one value for all of its pixels"
-                    )
-                views += (NEW_FIRST_AXIS,) * (len(full) - len(shape))
-                if lined_up[1] != full[1]:
-                    recogniser.depends_on(full[1])
-                    views += (ViewStep("expand", "default", ((-1, full[1], *[-1] * (len(full) - 2)),)),)
-            name = f"view {len(operands)} of {name}" if name in [each.name for each in operands.values()] else name
-            operands[leaf] = operand(name, Broadcast.ELEMENT if shape == full else Broadcast.COLUMN, str(leaf.dtype))
-            sources.append(Source(index, views))
-        return operands, sources, full
+    def parts(self, tiles: Sequence[OutputTile]) -> list[list[OutputTile]]:
+        """Groups the tiles by the shape of their rows. A pointwise result joins the first group that fits it."""
 
-    def masks(
-        self, roots: Sequence[Node], operands: list[Node], full: torch.Size | None
-    ) -> tuple[list[Node], tuple[int, ...]]:
+        def width(tile: OutputTile) -> int:
+            if tile.shape[-1:] not in ((), (1,)) or self.leaves.groups:
+                return tile.shape[-1]
+            tensors = (self.leaves.tensor_of(source) for source in self.leaves.read_by([tile.node]).values())
+            return max((size for each in tensors for size in self.rows_last(each).shape[-1:]), default=1)
+
+        keys = [(*each.shape[:-1], width(each)) for each in tiles]
+        own = [bool(each.cuts) or has_rows(each.node) for each in tiles]
+        shapes = list(dict.fromkeys(compress(keys, own))) or keys[:1]
+        if len(set(map(len, shapes))) > 1:
+            raise FusionError("fuse needs the rows of all results to have the same number of axes")
+        check_limit(len(shapes), MOST_PARTS, "shapes of rows")
+        fitting = [
+            [shape for shape in shapes if shape == key] or [each for each in shapes if each[:-1] == key[:-1]] or shapes
+            for key in keys
+        ]
+        return [[each for each, homes in zip(tiles, fitting, strict=True) if homes[0] == shape] for shape in shapes]
+
+    def masks(self, roots: Sequence[Node], full: torch.Size | None) -> tuple[list[Node], tuple[int, ...]]:
         """Returns the keys of the dropouts that are used, and Program.masks."""
         used = {keys: tensor for keys, tensor in self.recogniser.masks.items() if keys[0] in ancestors(roots)}
-        whole = [index for index, each in enumerate(operands) if each.is_full_size]
-        if any(not whole or take_views(tensor, self.rows_last(tensor)).shape != full for tensor in used.values()):
+        whole = [index for index, each in enumerate(self.operands.reads) if each.operand.is_full_size]
+        if any(not whole or self.rows_last(tensor).shape != full for tensor in used.values()):
             raise FusionError(
                 "fuse cannot take aten.dropout of a tensor that is broadcast afterwards, or beside other rows"
             )
         return [key for keys in used for key in keys], tuple(whole[0] for _ in used)
 
-    def shape_of(self, traced: Intermediate) -> torch.Size:
-        return traced.stored.shape if traced.stored else take_views(traced.base, self.rows_last(traced.base)).shape
-
-    def output(self, index: int, node: Node, traced: Intermediate, full: torch.Size) -> Output:
-        tensor, moved = traced.base, take_views(traced.base, self.rows_last(traced.base))
+    def output(self, result: Result, tile: OutputTile, full: torch.Size) -> Output:
+        name, moved = f"result {result.index}", self.rows_last(result.tensor)
         order = tuple(sorted(range(moved.dim()), key=lambda axis: -moved.stride()[axis]))
-        if traced.stored and traced.stored.shape == full:
-            kept = traced.stored.output
-            laid_out = order if kept.extent == "element" else None
-            return replace(kept, name=f"result {index}", node=node, like=None, order=laid_out)
-        if traced.stored or (moved.shape != full and (self.recogniser.groups or moved.shape != (*full[:-1], 1))):
-            raise FusionError(
-                f"result {index} has neither a value for each element nor one for each row; compute it outside of fuse"
+        if result.stored and result.stored.shape == full and not tile.cuts:
+            kept = result.stored.output
+            return replace(
+                kept, name=name, node=tile.node, like=None, order=order if kept.extent == "element" else None
             )
-        extent = "element" if moved.shape == full else "row"
-        return Output(f"result {index}", node, dtype_name(tensor.dtype), extent, order=order)
+        if result.stored or (tile.shape != full and (self.leaves.groups or tile.shape != (*full[:-1], 1))):
+            raise FusionError(
+                f"{name} has neither a value for each element nor one for each row; compute it outside of fuse"
+            )
+        if not moved.is_floating_point():
+            raise FusionError(f"{name} is a mask; compute it outside of fuse")
+        name = f"{name} from {', '.join(str(cut.start) for cut in tile.cuts)} on" if tile.cuts else name
+        return Output(name, tile.node, dtype_name(moved.dtype), "element" if tile.shape == full else "row", order=order)
+
+    def outputs_of(self, part: Sequence[OutputTile], results: Sequence[Result]) -> tuple[list[Output], torch.Size]:
+        """Returns one part's outputs, and the shape of its elements."""
+        roots, sizes = [each.node for each in part], set(self.recogniser.reduced_sizes)
+        if self.leaves.groups:
+            made, full = self.operands.of_groups(roots)
+        else:
+            made, full = self.operands.of_rows(roots, next((each.shape for each in part if each.cuts), ()))
+        nodes = substituted(roots, made)
+        reduced = [each.inputs[0] for each in ancestors(steps.expanded(nodes)) if each.reduces]
+        is_covered = full[-1:] and (not reduced or not sizes or full[-1] in sizes)
+        if not is_covered or (len(sizes) > 1 and (1 in sizes or not all(each.is_wide for each in reduced))):
+            raise FusionError("fuse needs rows of one width, which every reduction covers")
+        outputs = [
+            self.output(results[each.result], each._replace(node=node), full)
+            for each, node in zip(part, nodes, strict=True)
+        ]
+        check_limit(count_norms(nodes), MOST_NORMS, "norms")
+        rounds = reduction_rounds(Formula((), (), tuple(outputs)).expanded)
+        check_limit(
+            sum(1 if each[0].op in ("centre", "deviations") else len(each) for each in rounds),
+            MOST_REDUCTIONS,
+            "reductions",
+        )
+        return outputs, full
+
+    def formula(self, results: Sequence[Result]) -> tuple[Formula, list[Source], tuple[int, ...]]:
+        """Returns the formula, where its tensors come from, and Program.masks."""
+        tiles, outputs = self.tiles(results), dict[OutputTile, Output]()
+        parts = self.parts(tiles)
+        for number, part in enumerate(parts):
+            own, full = self.outputs_of(part, results)
+            outputs |= {tile: replace(output, part=number) for tile, output in zip(part, own, strict=True)}
+        keys, masks = self.masks([each.node for each in tiles], None if parts[1:] else full)
+        sources, reads = self.operands.windows(may_share=not keys)
+        check_limit(len(set(sources)), MOST_OPERANDS, "tensors")
+        reads += map(Window, range(len(sources), len(sources) + len(keys)))
+        insides = [
+            Window(number, cuts_with_rows_last(self.leaves, each.mosaic.inside)) for number, each in enumerate(results)
+        ]
+        windows = Windows(
+            tuple(reads), tuple(Window(*each[:2]) for each in tiles), tuple(each for each in insides if each.cuts)
+        )
+        formula = Formula(
+            (*(each.operand for each in self.operands.reads), *keys),
+            tuple(self.recogniser.numbers),
+            tuple(outputs[each] for each in tiles),
+            groups=self.leaves.groups or None,
+            windows=windows if any(each.cuts for each in windows.operands + windows.outputs) else None,
+        )
+        return formula, sources, masks
 
     def check_own_memory(self, results: Sequence[Intermediate]) -> None:
         """Refuses a result that is a view of an input or of another result.
@@ -153,64 +195,39 @@ class Assembly:
                 raise FusionError("fuse cannot return a tensor that is complex or not filled")
 
     def program(self, returned: Sequence[Any], container: str) -> Program:
-        recogniser, results = self.recogniser, list[Source | None]()
-        computed: dict[tuple[int, Node | None], tuple[int, int, Intermediate]] = {}  # its output, its result, its trace
-        back = () if self.axis == -1 else (ViewStep("movedim", "int", (-1, self.axis)),)
+        recogniser = self.recogniser
+        computed: dict[tuple[int, Node | None], tuple[int, Intermediate]] = {}  # Each has its first position.
         for index, tensor in enumerate(returned):
             if tensor is not None and id(tensor) not in recogniser.traced:
                 kind = type(watched_in(tensor).value if type(tensor) is Proxy else tensor).__name__
                 raise FusionError(f"result {index} is a {kind} that was not made from the arguments")
-            traced = recogniser.traced.get(id(tensor))
-            if traced is None or traced.argument is not None:
-                results.append(Source(traced.argument or 0, traced.views) if traced else None)
-            else:
-                place = computed.setdefault((id(traced.base), traced.node), (len(computed), index, traced))[0]
-                results.append(Source(len(recogniser.tensors) + place, back + traced.views))
+            if (traced := recogniser.traced.get(id(tensor))) and traced.argument is None:
+                computed.setdefault((id(traced.base), traced.node), (index, traced))
         check_limit(len(computed), MOST_OUTPUTS, "results")
         if not computed:
             raise FusionError("the function computes nothing from its tensors")
-        self.check_own_memory([each for _, _, each in computed.values()])
+        self.check_own_memory([each for _, each in computed.values()])
+        results = placed(self.leaves, list(computed.values()), recogniser.reframings)
+        formula, sources, masks = self.formula(results)
 
-        roots = share_welford_steps([node for _, node in computed if node])
-        recogniser.joiner.check_whole(roots)
-        shapes = [self.shape_of(each)[:-1] for _, _, each in computed.values()]
-        with_rows = [shape for shape, root in zip(shapes, roots, strict=True) if has_rows(root)]
-        second = next(
-            (shape for shape in with_rows if shape != with_rows[0] and not recogniser.groups), None
-        )  # as K's is, beside Q's
-        if second is not None and (len(set(with_rows)) > 2 or len(second) != len(with_rows[0])):
-            raise FusionError("fuse takes rows of at most two shapes, which have the same number of axes")
-        operands, sources, outputs = list[Node](), list[Source](), dict[int, Output]()
-        for in_second in (False, True)[: 1 + (second is not None)]:
-            own = [each for each in computed.values() if (shapes[each[0]] == second) == in_second]
-            made, read, full = self.operands([roots[place] for place, _, _ in own], operands)
-            for place, index, traced in own:
-                output = self.output(index, substituted([roots[place]], made)[0], traced, full)
-                outputs[place] = replace(output, second=in_second or None)
-            operands, sources = [*operands, *made.values()], [*sources, *read]
-        keys, masks = self.masks(roots, operands, full if second is None else None)
-        in_order = tuple(outputs[place] for place in sorted(outputs))
-        formula = Formula((*operands, *keys), tuple(recogniser.numbers), in_order, groups=recogniser.groups or None)
-        check_limit(count_norms(roots), MOST_NORMS, "norms")
-        reductions = sum(
-            1 if group[0].op in ("centre", "deviations") else len(group) for group in reduction_rounds(formula.expanded)
-        )
-        check_limit(reductions, MOST_REDUCTIONS, "reductions")
-        any_size = self.dynamic == "leading" or (self.dynamic == "images" and recogniser.groups)
+        def source_of(traced: Intermediate) -> Source:
+            if traced.argument is not None:
+                return Source(traced.argument, traced.views)
+            number, axis = list(computed).index((id(traced.base), traced.node)), self.leaves.row_axis
+            turn = () if axis == -1 else (ViewStep("movedim", "int", (-1, axis)),)
+            return Source(len(recogniser.tensors) + number, turn + results[number].back + traced.views)
+
+        any_size = self.dynamic == "leading" or (self.dynamic == "images" and self.leaves.groups)
         return Program(
             to_text(formula),
             numbers=tuple(recogniser.numbers.values()),
             operands=tuple(sources),
             masks=masks,
-            results=tuple(results),
+            results=tuple(None if each is None else source_of(recogniser.traced[id(each)]) for each in returned),
             container=container,
             is_specific=not any_size or recogniser.depends_on_gaps,
             transposes_groups=recogniser.transposes_groups,
         )
-
-
-def has_rows(root: Node) -> bool:
-    return any(each.reduces or each.op == "rotate" for each in ancestors(steps.expanded([root])))
 
 
 def share_welford_steps(roots: Sequence[Node]) -> list[Node]:

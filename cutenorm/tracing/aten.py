@@ -12,7 +12,7 @@ from ..formula.dtypes import HALVES
 from ..formula.graph import Node, literal
 from ..formula.philox import threshold_and_scale
 from ..formula.steps import STEPS, Step, rounded
-from ..torch_private import has_out_argument
+from ..torch_private import has_out_argument, without_modes
 from .errors import Unsupported
 
 Axes = int | Sequence[int] | None
@@ -36,6 +36,9 @@ class Scope(Protocol):
         """Returns the node of a tensor whose groups of channels are about to be normalised."""
 
     def per_channel(self, vector: Tensor | None) -> Node | None: ...
+
+    def picked(self, table: Tensor, index: Tensor) -> Node:
+        """Returns the node of the rows of a matrix that an index names."""
 
     def width(self) -> int: ...
 
@@ -196,6 +199,26 @@ def factor(scope: Scope, value: Any) -> Node:
     return scope.exact(value) if is_number else scope.promoted(value)
 
 
+def compared(test: Callable[[Node, Node], Node], scope: Scope, a: Tensor, b: Any) -> Node:
+    if not isinstance(b, Tensor) and scope.dtype in HALVES:
+        with without_modes():
+            if torch.tensor(b).to(getattr(torch, scope.dtype)).item() != b:  # torch's kernels differ in rounding it.
+                raise Unsupported(f"with {b}, which {scope.dtype} does not hold")
+    return test(scope.promoted(a), scope.promoted(b))
+
+
+def where(scope: Scope, test: Tensor, a: Any, b: Any) -> Node:
+    return steps.where(scope.exact(test), scope.promoted(a), scope.promoted(b))
+
+
+def is_pick(name: str, arguments: Sequence[Any]) -> bool:
+    """Tests for an op that takes whole rows of a matrix, by one tensor of whole numbers."""
+    if name not in ("index", "index_select") or arguments[0].dim() != 2:
+        return False
+    indices = arguments[1] if name == "index" else arguments[2:] if arguments[1] in (0, -2) else ()
+    return len(indices) == 1 and indices[0].dtype in (torch.int32, torch.int64) and indices[0].dim() > 0
+
+
 class Rule(NamedTuple):
     """How an ATen op becomes steps, and what the compile pass needs to know of it."""
 
@@ -203,6 +226,8 @@ class Rule(NamedTuple):
     reduces: bool = False
     is_root: bool = False  # It takes a square root, which every norm has one of.
     in_groups: bool = False
+    compares: bool = False  # Its result is a mask.
+    picks: bool = False
 
 
 POINTWISE: dict[str, Callable[..., Node]] = {
@@ -221,6 +246,8 @@ POINTWISE: dict[str, Callable[..., Node]] = {
     "gelu": lambda scope, a, approximate="none": STEPS["gelu_tanh" if approximate == "tanh" else "gelu"](
         scope.promoted(a)
     ),
+    "where": where,
+    "masked_fill": lambda scope, a, mask, value: where(scope, mask, value, a),
     "dropout": dropout,
     "_to_copy": cast,
     "clone": cast,
@@ -240,6 +267,19 @@ RULES = {name: Rule(function) for name, function in POINTWISE.items()} | {
     "group_norm": Rule(group_norm, reduces=True, is_root=True, in_groups=True),
     "instance_norm": Rule(instance_norm, reduces=True, is_root=True, in_groups=True),
 }
+COMPARISONS: dict[str, Callable[[Node, Node], Node]] = {
+    "gt": steps.greater,
+    "lt": lambda a, b: steps.greater(b, a),
+    "ge": lambda a, b: steps.greater(a, b) + steps.equal(a, b),
+    "le": lambda a, b: steps.greater(b, a) + steps.equal(a, b),
+    "eq": steps.equal,
+    "ne": lambda a, b: 1.0 - steps.equal(a, b),
+}
+RULES |= {name: Rule(partial(compared, test), compares=True) for name, test in COMPARISONS.items()}
+RULES |= dict.fromkeys(
+    ("logical_not", "bitwise_not"), Rule(lambda scope, a: steps.equal(scope.exact(a), 0.0), compares=True)
+)
+PICK = Rule(lambda scope, table, *rest: scope.picked(table, rest[-1] if rest[1:] else rest[0][0]), picks=True)
 
 
 def table_step(step: Step, scope: Scope, a: Tensor, *numbers: float) -> Node:
@@ -252,6 +292,8 @@ def rule_for(op: Any, arguments: Sequence[Any]) -> Rule | None:
     name = name.removesuffix("_")
     if has_out_argument(op):
         return None
+    if is_pick(name_and_overload(op)[0], arguments):
+        return PICK
     if name == "pow" and isinstance(arguments[1], float):
         return RULES[name]._replace(is_root=abs(arguments[1]) == 0.5)
     rule = RULES.get(f"{name}.{overload}") or RULES.get(name)

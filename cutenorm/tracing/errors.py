@@ -1,6 +1,8 @@
 """Why a function cannot run as one kernel, and the limits on one that can."""
 
-MOST_OPS, MOST_NORMS, MOST_REDUCTIONS, MOST_OPERANDS, MOST_OUTPUTS = 64, 2, 4, 8, 4
+MOST_OPS, MOST_OPERANDS, MOST_OUTPUTS, MOST_PARTS = 160, 16, 6, 4
+MOST_NORMS, MOST_REDUCTIONS = 3, 6  # These hold for each shape of rows.
+MOST_UNROLLED = 8  # An axis of up to this size is short.
 MOST_READS = 1024  # This counts reads from closures, globals and attributes.
 
 

@@ -3,35 +3,19 @@
 A formula has one shape, so the step's other operands get the opposite views, and its result the same ones.
 """
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
-from operator import mul
+from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from .views import ANY_SIZE, NEW_FIRST_AXIS, Intermediate, ViewStep, take_views
-
-PERMUTATIONS = {"t", "mT", "transpose", "permute", "movedim"}
-RESHAPES = {"alias", "unsqueeze", "squeeze", "flatten", "unflatten", "reshape"}
+from .moves import regrouped
+from .views import ANY_SIZE, NEW_FIRST_AXIS, PERMUTATIONS, RESHAPES, Intermediate, ViewStep, take_views
 
 
 def unpermuted(step: ViewStep, rank: int) -> ViewStep:
     moved = take_views(torch.empty([*range(2, 2 + rank)], device="meta"), [step]).shape
     return ViewStep("permute", "default", (tuple(moved.index(2 + axis) for axis in range(rank)),))
-
-
-def regrouped(own: Sequence[int], viewed: Sequence[int], before: Sequence[int]) -> list[int] | None:
-    """Returns the sizes that broadcast against `before` as `own` does against `viewed`, if there are any."""
-    starts, viewed_starts = ([1, *accumulate(shape, mul)] for shape in (before, viewed))
-    sizes = [1] * len(before)
-    for low, high in pairwise(sorted(set(starts) & set(viewed_starts))):
-        axes = [axis for axis, size in enumerate(viewed) if size != 1 and low <= viewed_starts[axis] < high]
-        if len(spanned := {own[axis] != 1 for axis in axes}) > 1:
-            return None
-        if spanned == {True}:
-            sizes = [before[axis] if low <= starts[axis] < high else size for axis, size in enumerate(sizes)]
-    return sizes
 
 
 def opposite_views(

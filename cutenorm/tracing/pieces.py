@@ -16,6 +16,7 @@ from ..formula.graph import Broadcast, Node, ancestors, operand, rewritten, subs
 from ..formula.pairing import Pairing
 from ..formula.steps import rounded
 from .errors import FusionError, Unsupported
+from .leaves import Leaves
 from .views import Intermediate, Source, ViewStep, row_view
 
 NO_ROTATION = "other than to join the pairs of a rotation along the last axis"
@@ -58,16 +59,13 @@ def with_signs_outside(roots: Sequence[Node]) -> list[Node]:
 class KnownTensors(Protocol):
     """What the joiner asks of the recogniser. Inside `with` it, ops are recognised as the traced code's are."""
 
-    axis: int
     kept: list[Tensor]
-    leaves: dict[Source, Node]
+    leaves: Leaves
 
     def __enter__(self) -> Any: ...
     def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> Any: ...
     def lookup(self, tensor: Tensor) -> Intermediate: ...
     def remember(self, tensor: Tensor, traced: Intermediate) -> None: ...
-    def tensor_of(self, source: Source) -> Tensor: ...
-    def leaf(self, source: Source) -> Node: ...
     def exact(self, value: Tensor | float) -> Node: ...
 
 
@@ -92,7 +90,7 @@ class Joiner:
                 f"fuse cannot take aten.{self.views[leaf]} of a result, other than in a rotation; "
                 "take this view before the norm or after the last step"
             )
-        if self.recogniser.axis != -1 and any(each.op == "rotate" for each in nodes):
+        if self.recogniser.leaves.row_axis != -1 and any(each.op == "rotate" for each in nodes):
             raise FusionError("fuse takes a rotation only with norms along the last axis")
 
     def translate(self, name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
@@ -152,23 +150,25 @@ class Joiner:
 
     def pieces_of(self, nodes: Sequence[Node], leading: Sequence[int]) -> dict[Node, Piece]:
         """Finds the runs of columns that the nodes read. Where no norm comes first, they are slices of arguments."""
-        used, recogniser = ancestors(nodes), self.recogniser
+        used, leaves = ancestors(nodes), self.recogniser.leaves
         found = {leaf: self.pieces[leaf] for leaf in used if leaf in self.pieces}
-        for (index, views), leaf in [] if found else [each for each in recogniser.leaves.items() if each[1] in used]:
+        for leaf, (index, views) in [] if found else leaves.read_by(nodes).items():
             for kept in reversed(range(len(views))):
-                whole = recogniser.tensor_of(source := Source(index, views[:kept]))
+                whole = leaves.tensor_of(source := Source(index, views[:kept]))
                 view = row_view(whole.shape, views[kept:])
                 if view and not view.is_permuted and whole.shape == (*leading, 2 * len(view.columns)):
-                    found[leaf] = Piece(recogniser.leaf(source), view.columns, whole.shape[-1])
+                    found[leaf] = Piece(leaves.leaf(source), view.columns, whole.shape[-1])
                     break
         return found
 
     def with_tables(self, node: Node, pieces: dict[Node, Node], pairing: Pairing, size: int) -> Node:
         """Turns the arguments that meet a piece of `size` columns into tables."""
+        if any(each.op == "pick" for each in ancestors([node])):
+            raise Unsupported("of a rotation whose table is picked by an index; pick its rows outside of fuse")
         tables = {
             leaf: steps.angles(leaf, pairing.head, size, *pairing)
-            for source, leaf in self.recogniser.leaves.items()
-            if self.recogniser.tensor_of(source).shape[-1:] == (size,)
+            for leaf in self.recogniser.leaves.read_by([node])
+            if self.recogniser.leaves.shape_of(leaf)[-1:] == (size,)
         }
         return substituted([node], tables | pieces)[0]
 

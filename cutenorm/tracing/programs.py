@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..formula.analysis import picks
 from ..formula.text import from_text
 from ..ops.calls import call
 from ..ops.dropout import draw_keys
@@ -44,6 +45,8 @@ def needs_communication(program: Program, tensors: Sequence[Any]) -> str | None:
     if any(type(each) is not sharded for each in tensors):
         return "it mixes DTensors with other tensors"
     in_groups = from_text(program.formula).groups
+    if from_text(program.formula).windows or picks(from_text(program.formula)):
+        return "it slices, joins or indexes DTensors"
     for index, views in program.operands:
         if views and not all(each.is_replicate() for each in tensors[index].placements):
             return "it takes a view of a sharded DTensor"

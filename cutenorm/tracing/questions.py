@@ -85,7 +85,7 @@ class Questions(TorchFunctionMode):
         recogniser.depends_on_gaps |= name == "is_contiguous"
         if type(result) is int:
             recogniser.depends_on(result)
-        elif recogniser.has_dynamic_axes and isinstance(result, torch.Size):
+        elif recogniser.leaves.has_dynamic_axes and isinstance(result, torch.Size):
             result = WatchedSize(result)
             result.read = recogniser.depends_on
         return result

@@ -4,8 +4,9 @@ Arithmetic becomes steps, each followed by the rounding that eager torch makes.
 """
 
 import inspect
+import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,8 +16,8 @@ from torch import Tensor
 
 from ..formula import steps
 from ..formula.analysis import pairings
-from ..formula.dtypes import CODE_MAX, FLOATS, dtype_name
-from ..formula.graph import Broadcast, Node, ancestors, literal, number, operand, substituted
+from ..formula.dtypes import CODE_MAX, FLOATS, INDICES, MASK, dtype_name
+from ..formula.graph import Node, ancestors, literal, number, operand, substituted
 from ..formula.steps import rounded
 from ..formula.text import from_text
 from ..ops.checks import LARGEST_FLOAT
@@ -24,13 +25,21 @@ from ..ops.library import ops
 from ..planning.operation import memory_order
 from ..torch_private import DispatchMode, has_out_argument, tree_flatten, tree_map_only, without_modes
 from .aten import Axes, Rule, name_and_overload, rule_for
-from .errors import MOST_NORMS, MOST_OPS, FusionError, NeedsSizes, Unfollowed, UnknownOp, Unsupported, check_limit
-from .frames import PERMUTATIONS, RESHAPES, opposite_views
+from .errors import MOST_OPS, MOST_UNROLLED, FusionError, Unfollowed, UnknownOp, Unsupported, check_limit
+from .frames import opposite_views
+from .heads import as_heads
+from .leaves import Leaves
+from .mosaics import Mosaic, Tile, concatenated, padded
+from .moves import moves_of
 from .pieces import Joiner, Piece
+from .placing import Reframing, has_rows
+from .short_axes import is_short_product, summed_axis, unrolled_product, unrolled_sum
 from .views import (
     ALONG_CHANNELS,
-    ANY_SIZE,
-    NEW_FIRST_AXIS,
+    AS_TABLE,
+    PARTS,
+    PERMUTATIONS,
+    RESHAPES,
     Intermediate,
     RowView,
     Source,
@@ -43,28 +52,17 @@ from .views import (
 )
 
 LITERALS = (0, 1, -1, 2, 0.5)  # Other numbers are passed at launch, so that a new value compiles nothing.
-# Views that do the same for any size, and those that take a part of one axis, with the place of their `dim` argument.
-VIEWS = {"alias", "unsqueeze", "squeeze", "t", "mT", "transpose", "permute", "movedim", "flatten", "view", "reshape"}
-VIEWS |= {"view_as_real"}
-PARTS = {
-    "select": 0,
-    "slice": 0,
-    "narrow": 0,
-    "unbind": 0,
-    "unflatten": 0,
-    "chunk": 1,
-    "split": 1,
-    "split_with_sizes": 1,
-}
-
-
-JOINS = {"cat", "stack", "view_as_complex"}  # They end or begin a rotation.
+VIEWS = {*PERMUTATIONS, *RESHAPES, *PARTS, "view", "view_as_real"}
+JOINS = {"cat", "stack", "view_as_complex"}  # They may end or begin a rotation.
+PADS = {"constant_pad_nd", "replication_pad1d", "replication_pad2d", "replication_pad3d"}
 EXPANSIONS = {"expand", "expand_as"}
+# On an argument that holds no floats, torch takes these before the launch, as it does a view.
+TESTS = {"eq.Scalar", "ne.Scalar", "lt.Scalar", "le.Scalar", "gt.Scalar", "ge.Scalar"}
 
 
 def is_view(op: Any) -> bool:
     name, overload = name_and_overload(op)
-    return (name in VIEWS or name in PARTS) and overload != "dtype"
+    return name in VIEWS and overload != "dtype"
 
 
 class Recogniser(DispatchMode):
@@ -76,16 +74,15 @@ class Recogniser(DispatchMode):
     def __init__(self, has_dynamic_axes: bool, channels_last_ranks: tuple[int, ...]) -> None:
         """A GroupNorm of a channels-last input of one of these ranks keeps that layout, which torch's may not."""
         super().__init__()
-        self.has_dynamic_axes, self.channels_last_ranks = has_dynamic_axes, channels_last_ranks
-        self.tensors: list[Tensor] = []  # These are the inputs.
+        self.leaves, self.channels_last_ranks = Leaves(has_dynamic_axes), channels_last_ranks
+        self.tensors, self.depends_on = self.leaves.inputs, self.leaves.depends_on
         self.kept: list[Tensor] = []  # Every tensor is kept alive, so that no id is used twice.
         self.traced: dict[int, Intermediate] = {}
         self.expanded: set[int] = set()
-        self.leaves: dict[Source, Node] = {}
+        self.reframings: list[Reframing] = []
         self.numbers: dict[Node, float] = {}
         self.masks: dict[tuple[Node, Node], Tensor] = {}  # each dropout's keys, and its input
-        self.joiner, self.groups = Joiner(self), 0
-        self.axis, self.reduced_sizes = -1, set[int]()
+        self.joiner, self.reduced_sizes = Joiner(self), list[int]()
         self.ops, self.dispatched, self.dtype = 0, 0, "float32"
         self.autocast: torch.dtype | None = None  # This is its state where the present op was called.
         self.depends_on_gaps = False  # The code has treated a tensor with gaps otherwise than a dense one.
@@ -103,10 +100,6 @@ class Recogniser(DispatchMode):
         device = self.device.type
         self.autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
-    def depends_on(self, size: int) -> None:
-        if self.has_dynamic_axes and size and size % ANY_SIZE == 0:
-            raise NeedsSizes("it depends on a size that changes")
-
     def is_number_on_host(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and not tensor.dim() and self.device.type == "cuda"
 
@@ -118,16 +111,6 @@ class Recogniser(DispatchMode):
     def remember(self, tensor: Tensor, traced: Intermediate) -> None:
         self.kept.append(tensor)
         self.traced[id(tensor)] = traced
-
-    def tensor_of(self, source: Source) -> Tensor:
-        return take_views(self.tensors[source.index_], source.views)
-
-    def leaf(self, source: Source) -> Node:
-        """Returns the node of an input. Every leaf counts as an element until the whole shape is known."""
-        dtype = dtype_name(self.tensor_of(source).dtype)
-        if dtype not in FLOATS:
-            raise Unsupported(f"on a tensor of {dtype}")
-        return self.leaves.setdefault(source, operand(f"leaf {len(self.leaves)}", Broadcast.ELEMENT, dtype))
 
     def number(self, value: float) -> Node:
         self.numbers[made := number(f"number {len(self.numbers)}")] = float(value)
@@ -141,56 +124,64 @@ class Recogniser(DispatchMode):
         traced = self.lookup(value)
         if traced.argument is not None:
             moves = [ViewStep("number_to_device", "", (self.device,))] if self.is_number_on_host(value) else []
-            return self.leaf(Source(traced.argument, (*traced.views, *moves)))
+            return self.leaves.leaf(Source(traced.argument, (*traced.views, *moves)))
         if traced.stored:
             raise Unsupported("on codes or scales, which can only be returned")
         if traced.node is None:
             raise Unsupported("on a tensor that is complex or not yet filled, other than in a rotation")
         return self.through_views(traced.node, traced) if traced.views else traced.node
 
-    def pointwise_sources(self, node: Node, traced: Intermediate) -> dict[Node, Source] | None:
-        """Returns the views of its leaves that a view of pointwise arithmetic stands for."""
+    def follows_any_view(self, node: Node, traced: Intermediate) -> bool:
+        """Tests for pointwise arithmetic whose leaves can take its views just as they are."""
         nodes = ancestors(steps.expanded([node]))
-        sources = {
-            leaf: source for source, leaf in self.leaves.items() if leaf in nodes and self.tensor_of(source).dim()
-        }
         if any(each.reduces or each.op in ("dropout", "rotate") or each in self.joiner.pieces for each in nodes):
-            return None
-        only_permutes = all(step.op in PERMUTATIONS for step in traced.views)
-        tensors, base = {leaf: self.tensor_of(each) for leaf, each in sources.items()}, traced.base
-        if not (only_permutes or all(each.shape == base.shape for each in tensors.values())):
-            return None
-        return {
-            leaf: Source(index, views + (NEW_FIRST_AXIS,) * (base.dim() - tensors[leaf].dim()) + traced.views)
-            for leaf, (index, views) in sources.items()
-        }
+            return False
+        shapes = {self.leaves.shape_of(leaf) for leaf in self.leaves.read_by([node])} - {()}
+        return shapes <= {traced.base.shape} or all(step.op in PERMUTATIONS for step in traced.views)
 
     def view_of_rows(self, node: Node, traced: Intermediate) -> RowView | None:
-        view = row_view(traced.base.shape, traced.views) if self.axis == -1 and not self.groups else None
+        view = (
+            row_view(traced.base.shape, traced.views) if self.leaves.row_axis == -1 and not self.leaves.groups else None
+        )
         return None if view and view.is_permuted and any(each.op == "dropout" for each in ancestors([node])) else view
 
     def through_views(self, node: Node, traced: Intermediate) -> Node:
-        if (sources := self.pointwise_sources(node, traced)) is not None:
-            return substituted([node], {leaf: self.leaf(source) for leaf, source in sources.items()})[0]
-        view, width = self.view_of_rows(node, traced), traced.base.shape[-1]
-        if view is None:
-            raise Unsupported(f"on aten.{traced.views[0].op} of a result; take this view before the norm")
+        """Returns the node of a view of a result. The tensors that it is computed from take that view instead."""
+        view, moves = self.view_of_rows(node, traced), moves_of(tuple(traced.base.shape), traced.views)
+        is_piece = view and len(view.columns) < traced.base.shape[-1] and not self.follows_any_view(node, traced)
+        if moves and not (is_piece and has_rows(node)) and (moved := self.leaves.moved(node, moves)):
+            is_picked = any(each.op == "pick" for each in ancestors([node]))
+            if all(each.axis is None for each in moves):
+                whole = (
+                    leaf for leaf in self.leaves.read_by([node]) if self.leaves.shape_of(leaf) == traced.base.shape
+                )
+                self.reframings.append(Reframing(traced, frozenset(whole)))
+            if is_picked or not is_piece:
+                return moved
+        if view:
+            return self.columns_of(node, view, traced)
+        for count in range(len(moves or ()) - 1, 0, -1):  # It may first take some rows, and then some of their columns.
+            rest = Intermediate(take_views(traced.base, traced.views[:count]), views=traced.views[count:])
+            if moves and self.view_of_rows(node, rest) and (rows := self.leaves.moved(node, moves[:count])):
+                return self.through_views(rows, rest)
+        if heads := as_heads(self.leaves, node, traced):
+            return heads
+        raise Unsupported(f"on aten.{traced.views[0].op} of a result; take this view before the norm")
+
+    def columns_of(self, node: Node, view: RowView, traced: Intermediate) -> Node:
+        width = traced.base.shape[-1]
         if not self.joiner.pieces.keys().isdisjoint(ancestors([node])):
             return self.viewed_operands(node, view, width)
         row = self.viewed_operands(node, view._replace(columns=range(width)), width)
-        return (
-            row
-            if len(view.columns) == width
-            else self.joiner.piece(Piece(row, view.columns, width), traced.views[-1].op)
-        )
+        is_whole = len(view.columns) == width
+        return row if is_whole else self.joiner.piece(Piece(row, view.columns, width), traced.views[-1].op)
 
     def frame_among(self, tensors: Sequence[Tensor], result: Tensor) -> Intermediate | None:
         """Finds a result with views that its operands cannot be given."""
         for tensor, traced in zip(tensors, map(self.lookup, tensors), strict=True):
             if not (traced.node and traced.views and tensor.shape == result.shape and tensor.numel()):
                 continue
-            is_pointwise = self.pointwise_sources(traced.node, traced) is not None
-            if not (is_pointwise or self.view_of_rows(traced.node, traced)):
+            if not (self.follows_any_view(traced.node, traced) or self.view_of_rows(traced.node, traced)):
                 return traced
         return None
 
@@ -210,8 +201,10 @@ class Recogniser(DispatchMode):
 
     def viewed_operands(self, node: Node, view: RowView, width: int) -> Node:
         nodes, moved = ancestors([node]), {}
-        for source, leaf in [each for each in self.leaves.items() if each[1] in nodes]:
-            moved[leaf] = self.leaf(Source(source.index_, source.views + view.steps_for(self.tensor_of(source), width)))
+        for leaf, source in self.leaves.read_by([node]).items():
+            if AS_TABLE not in source.views:
+                views = view.steps_for(self.leaves.tensor_of(source), width)
+                moved[leaf] = self.leaves.leaf(Source(source.index_, source.views + views), [str(leaf.dtype)])
         for leaf, (row, columns, whole) in [each for each in self.joiner.pieces.items() if each[0] in nodes]:
             row = self.viewed_operands(row, view._replace(columns=range(whole)), whole)
             columns = columns[view.columns.start : view.columns.stop : view.columns.step]
@@ -227,31 +220,51 @@ class Recogniser(DispatchMode):
         if len(listed) != 1 or not tensor.dim():
             raise Unsupported(f"over {len(listed)} axes; a row is one axis")
         axis = listed[0] % tensor.dim() - tensor.dim()
-        if self.groups:
+        if self.leaves.groups:
             raise Unsupported("along a row, after a norm over groups of channels")
-        if self.reduced_sizes and axis != self.axis:
-            raise Unsupported(f"along axis {axis}, after a reduction along axis {self.axis}")
-        self.axis = axis
-        self.reduced_sizes.add(tensor.shape[axis])
+        if self.reduced_sizes and axis != self.leaves.row_axis:
+            raise Unsupported(f"along axis {axis}, after a reduction along axis {self.leaves.row_axis}")
+        self.leaves.row_axis = axis
+        self.reduced_sizes.append(tensor.shape[axis])
         return self.exact(tensor)
 
     def in_groups(self, tensor: Tensor, groups: int) -> Node:
         self.depends_on(groups)
-        if self.reduced_sizes or self.groups not in (0, groups):
+        if self.reduced_sizes or self.leaves.groups not in (0, groups):
             raise Unsupported("after a reduction over other elements")
-        self.groups = groups
+        self.leaves.groups = groups
         return self.exact(tensor)
 
     def per_channel(self, vector: Tensor | None) -> Node | None:
         if vector is None:
             return None
-        nodes = ancestors([node := self.exact(vector)])
-        used = [
-            (source, leaf) for source, leaf in self.leaves.items() if leaf in nodes and self.tensor_of(source).dim()
-        ]
-        return substituted(
-            [node], {leaf: self.leaf(Source(index, (*views, ALONG_CHANNELS))) for (index, views), leaf in used}
-        )[0]
+        read = self.leaves.read_by([node := self.exact(vector)])
+        marked = {
+            leaf: Source(index, (*views, ALONG_CHANNELS))
+            for leaf, (index, views) in read.items()
+            if self.leaves.shape_of(leaf)
+        }
+        return substituted([node], {leaf: self.leaves.leaf(source) for leaf, source in marked.items()})[0]
+
+    def picked(self, table: Tensor, index: Tensor) -> Node:
+        traced, node = self.lookup(index), self.exact(table)
+        if (
+            traced.argument is None
+            or has_rows(node)
+            or any(each.op in ("pick", "dropout") for each in ancestors([node]))
+        ):
+            raise Unsupported("other than on a matrix of parameters, with an argument as the index")
+        column = ViewStep("unsqueeze", "default", (-1,))
+        position, rows = self.leaves.leaf(Source(traced.argument, (*traced.views, column)), INDICES), {}
+        for leaf, (home, views) in self.leaves.read_by([node]).items():
+            if self.leaves.shape_of(leaf) == table.shape and home >= 0:
+                whole = self.leaves.leaf(Source(home, (*views, AS_TABLE)), FLOATS)
+                rows[leaf] = rounded(steps.pick(whole, position), str(leaf.dtype))
+            elif len(self.leaves.shape_of(leaf)) > 1:
+                raise Unsupported("on a matrix that is computed from others of another shape")
+        if not rows:
+            raise Unsupported("on a matrix whose rows are all the same")
+        return substituted([node], rows)[0]
 
     def mask_keys(self, tensor: Tensor) -> tuple[Node, Node]:
         first, second = (operand(f"key {len(self.masks)}.{index}", "row", "float32") for index in range(2))
@@ -259,8 +272,8 @@ class Recogniser(DispatchMode):
         return first, second
 
     def width(self) -> int:
-        self.depends_on(max(self.reduced_sizes))
-        return max(self.reduced_sizes)
+        self.depends_on(self.reduced_sizes[-1])
+        return self.reduced_sizes[-1]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -292,8 +305,12 @@ class Recogniser(DispatchMode):
         name, overload = name_and_overload(op)
         if op is ops._evaluate.default:
             return self.quantising(*args)
-        if not has_out_argument(op) and (joined := self.joiner.translate(name, op, args, kwargs)) is not None:
-            return joined
+        if not has_out_argument(op) and (special := self.several_steps(name, op, args, kwargs)) is not None:
+            return special
+        if name == "repeat" or (
+            f"{name}.{overload}" in TESTS and not args[0].is_floating_point() and self.lookup(args[0]).node is None
+        ):
+            return self.view(op, ViewStep(name, overload or "default", tuple(map(frozen, args[1:]))), args[0])
         if is_view(op) and not kwargs:
             name = "reshape" if name == "view" else name  # The call's own tensor may have gaps that this one lacks.
             return self.view(op, ViewStep(name, overload or "default", tuple(map(frozen, args[1:]))), args[0])
@@ -310,6 +327,77 @@ class Recogniser(DispatchMode):
         if name.endswith("_as") and name != "type_as":  # It will spell out the other tensor's sizes.
             self.depends_on(args[1].numel())
         return self.decomposed(op, args, kwargs)
+
+    def several_steps(self, name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        """Returns the result of an op that is part of a rotation or a mosaic, or sums over a short axis."""
+        try:
+            if (joined := self.joiner.translate(name, op, args, kwargs)) is not None:
+                return joined
+        except Unsupported:
+            if name not in ("cat", "stack") or any(each in self.joiner.pieces for each in self.nodes_behind(args[0])):
+                raise
+            return self.concatenate(op(*args, **kwargs), name == "stack", *args, **kwargs)
+        if name in PADS:
+            return self.pad(op(*args, **kwargs), name != "constant_pad_nd", *args, **kwargs)
+        if (
+            name in ("sum", "mean")
+            and (axis := summed_axis(*args, **kwargs))
+            and self.is_short(args[0], axis, op(*args, **kwargs))
+        ):
+            like = op(*args, **kwargs)
+            with self:
+                return unrolled_sum(args[0], axis, name == "mean", like)
+        if name == "matmul" and not has_out_argument(op) and args[0].dim() > 2:
+            for size in args[0].shape[-2:]:
+                self.depends_on(size)
+            if is_short_product(args):
+                like = op(*args)
+                with self:
+                    return unrolled_product(args[0], args[1], like)
+        return None
+
+    def is_short(self, x: Tensor, axis: int, result: Tensor) -> bool:
+        """Tests whether a sum is over a short axis. A norm's own keeps its axis, or is along the known row."""
+        if (
+            axis == self.leaves.row_axis
+            or (result.dim() == x.dim() and not self.reduced_sizes)
+            or not result.is_contiguous()
+        ):
+            return False
+        self.depends_on(x.shape[axis])
+        return x.shape[axis] <= MOST_UNROLLED
+
+    def nodes_behind(self, tensors: Sequence[Tensor]) -> list[Node]:
+        """Returns all that the tensors are computed from. A result that only repeats an edge has no node of its own."""
+        found = []
+        for tensor in tensors:
+            with suppress(Unsupported):
+                found.append(self.exact(tensor))
+        return ancestors(found)
+
+    def remember_mosaic(self, result: Tensor, mosaic: Mosaic) -> Tensor:
+        for cut in (cut for tile in mosaic.tiles for cut in tile.cuts):
+            self.depends_on(cut.stop - cut.start)
+        self.remember(result, Intermediate(result, self.leaves.defer(result, mosaic)))
+        return result
+
+    def concatenate(self, result: Tensor, stacks: bool, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+        with self:
+            parts = [each.unsqueeze(dim) if stacks else each for each in parts if each.numel()]
+        if not parts:
+            raise Unsupported("of empty tensors")
+        cuts, inside = concatenated(parts, [*map(self.lookup, parts)], dim % result.dim() - result.dim())
+        dtype = dtype_name(result.dtype)
+        tiles = [Tile((cut,), rounded(self.exact(parts[at]), dtype)) for at, cut in cuts.items()]
+        return self.remember_mosaic(result, Mosaic(tiles, inside))
+
+    def pad(self, result: Tensor, repeats: bool, x: Tensor, padding: Sequence[int], value: float = 0) -> Tensor:
+        if value != 0 or math.copysign(1, value) < 0:
+            raise Unsupported(f"with the value {value}; it pads with zeros, or repeats the edges")
+        cuts = padded(x.shape, padding)
+        if self.leaves.groups and x.dim() in self.channels_last_ranks and x.movedim(1, -1).is_contiguous():
+            result = result.movedim(1, -1).contiguous().movedim(-1, 1) if x.stride(1) == 1 < x.shape[1] else result
+        return self.remember_mosaic(result, Mosaic([Tile(cuts, self.exact(x))], cuts if repeats else ()))
 
     def decomposed(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
@@ -393,30 +481,38 @@ class Recogniser(DispatchMode):
             results = self.laid_out_for_groups(args[0], results)
         tensors = results if isinstance(results, tuple) else (results,)
         self.dtype = dtype = dtype_name(tensors[0].dtype)
+        if dtype == MASK and rule.compares:
+            self.dtype, dtype = dtype_name(torch.result_type(args[0], args[-1])), "float32"
         if dtype not in FLOATS:
             raise Unsupported(f"with a result of {dtype}")
-        if in_place and len(args) > 1 and isinstance(args[1], Tensor):  # It computes in the wider dtype.
+        if (
+            in_place and len(args) > 1 and isinstance(args[1], Tensor) and args[1].is_floating_point()
+        ):  # It computes in the wider dtype.
             self.dtype = dtype_name(torch.result_type(*args[:2]))
-        given = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Tensor)]
-        frame = None if rule.reduces else self.frame_among(given, tensors[0])
-        moved = tree_map_only(Tensor, partial(self.in_frame, frame), (args, kwargs)) if frame else (args, kwargs)
         try:
             inspect.signature(rule.translate).bind(self, *args, **kwargs)
         except TypeError:
             raise Unsupported("with these arguments") from None
-        nodes = rule.translate(self, *moved[0], **moved[1])
+        given = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Tensor)]
+        frame = None if rule.reduces or rule.picks else self.frame_among(given, tensors[0])
+        found = None
+        if frame:
+            with suppress(Unsupported):
+                moved = tree_map_only(Tensor, partial(self.in_frame, frame), (args, kwargs))
+                found = rule.translate(self, *moved[0], **moved[1]), self.in_frame(frame, tensors[0], is_result=True)
+        nodes, base = found or (rule.translate(self, *args, **kwargs), None)
         if in_place:  # Other views of that memory would now be out of date.
             self.traced = {key: each for key, each in self.traced.items() if not shares_memory(each.base, results)}
         for tensor, node in zip(tensors, nodes if isinstance(nodes, tuple) else (nodes,), strict=True):
-            traced = Intermediate(tensor, node if dtype == "float64" else rounded(rounded(node, self.dtype), dtype))
+            is_exact = dtype == "float64" or rule.compares
+            traced = Intermediate(tensor, node if is_exact else rounded(rounded(node, self.dtype), dtype))
             if rule.reduces and tensor.dim() < args[0].dim():  # It has no keepdim.
-                squeeze = ViewStep("squeeze", "dim", (self.axis,))
-                traced = replace(traced, base=tensor.unsqueeze(self.axis), views=(squeeze,))
-            elif frame:
-                traced = replace(traced, base=self.in_frame(frame, tensor, is_result=True), views=frame.views)
+                squeeze = ViewStep("squeeze", "dim", (self.leaves.row_axis,))
+                traced = replace(traced, base=tensor.unsqueeze(self.leaves.row_axis), views=(squeeze,))
+            elif frame and base is not None:
+                traced = replace(traced, base=base, views=frame.views)
                 self.remember(traced.base, replace(traced, views=()))
             self.remember(tensor, traced)
-            check_limit(count_norms([node]), MOST_NORMS, "norms")
         return results
 
 

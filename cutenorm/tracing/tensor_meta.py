@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ..ops.checks import concrete, holds, is_one, may_match
 from ..planning.operation import memory_order
+from .errors import MOST_UNROLLED
 from .views import ANY_SIZE
 
-# Which axes are traced as ANY_SIZE: all but the last, all but the channels of (N, C, ...), or none.
-DynamicAxes = Literal["leading", "images", "none"]
-ATTEMPTS: tuple[DynamicAxes, ...] = ("leading", "images", "none")
+# Which axes are traced as ANY_SIZE: all but the last, all but the channels of (N, C, ...), all but the last and
+# the short ones, or none. An index has no row, so its last axis counts as a leading one.
+DynamicAxes = Literal["leading", "images", "long", "none"]
+ATTEMPTS: tuple[DynamicAxes, ...] = ("leading", "images", "long", "none")
 
 
 class TensorMeta(NamedTuple):
@@ -70,7 +72,10 @@ def odd_axis(tensor: Tensor, earlier: Sequence[Tensor]) -> int | None:
 def described(tensor: Tensor, earlier: Sequence[Tensor], dynamic: DynamicAxes) -> tuple[Any, ...]:
     """Returns the fields of its TensorMeta, as a plain tuple because Dynamo takes no named one as a constant."""
     rank, odd, order = tensor.dim(), odd_axis(tensor, earlier), memory_order(tensor)
-    free = list(range(rank - 1)) if dynamic == "leading" else []
+    leading = range(rank if tensor.dtype in (torch.int32, torch.int64) else rank - 1)
+    free = list(leading) if dynamic == "leading" else []
+    if dynamic == "long":
+        free = [axis for axis in leading if tensor.shape[axis] > MOST_UNROLLED]
     if dynamic == "images" and rank in (2, max([2, rank, *[each.dim() for each in earlier]])):
         free = [0, *range(2, rank)]
     shape = [

@@ -22,8 +22,15 @@ class ViewStep(NamedTuple):
     part: int | None = None  # It picks one where the op gives several views.
 
 
+PERMUTATIONS = {"t", "mT", "transpose", "permute", "movedim"}
+RESHAPES = {"alias", "unsqueeze", "squeeze", "flatten", "unflatten", "reshape"}
+# These take a part of one axis, or split it. Each has the position of its `dim` argument.
+PARTS = dict.fromkeys(("select", "slice", "narrow", "unbind", "unflatten"), 0)
+PARTS |= dict.fromkeys(("chunk", "split", "split_with_sizes"), 1)
+
 # Marks a vector that lies along the channels, as GroupNorm's weight does. It is dropped before the launch.
 ALONG_CHANNELS = ViewStep("detach", "default", ())
+AS_TABLE = ViewStep("as_table", "", ())  # It marks a matrix whose rows an index picks, and is dropped too.
 NEW_FIRST_AXIS = ViewStep("unsqueeze", "default", (0,))
 # The commonest views. These functions take the same arguments as the ops, in half the time.
 FUNCTIONS = {name: getattr(torch, name) for name in ("permute", "movedim", "transpose", "unsqueeze")}
@@ -39,7 +46,7 @@ def number_to_device(number: Tensor, device: torch.device) -> Tensor:
     return number.to(device, torch.float32)
 
 
-FUNCTIONS["number_to_device"] = number_to_device
+FUNCTIONS |= {"number_to_device": number_to_device, "as_table": lambda table: table}
 
 
 class Source(NamedTuple):

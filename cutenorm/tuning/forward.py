@@ -94,7 +94,7 @@ def with_few_blocks(spec: NormSpec, tiling: ForwardTiling) -> ForwardTiling | No
 def for_many_rows(spec: NormSpec, target: Target, tiling: ForwardTiling) -> ForwardTiling:
     early = parameter_registers(spec, tiling) <= 32 and tiling.threads_per_row <= 512
     if spec.having(Role.TABLE) and spec.width % tiling.vector_size == 0:
-        held = max(1, min(spec.table_run, 4 // (tiling.vectors * full_size_count(spec))))
+        held = max(1, min(spec.table_run, 4 // (tiling.vectors * max(1, full_size_count(spec)))))
         return replace(tiling, rows_per_thread=held, stages=1, early_parameters=early)
     if spec.width % tiling.vector_size:
         if takes_moments(spec) and full_size_count(spec) == 1 and not spec.costly_steps and tiling.vectors <= 4:

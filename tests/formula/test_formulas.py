@@ -31,6 +31,7 @@ IN_TORCH = {
     "fma": lambda a, b, c: a * b + c,
     "if_positive": lambda test, a: torch.where(test > 0, a, 0 * test),
     "unless_positive": lambda test, a: torch.where(test > 0, 0 * test, a),
+    "where": lambda test, a, b: torch.where(test > 0, a, b) + 0 * test,
     "deviation": torch.sqrt,
     "at_least": torch.maximum,
     "sqrt": torch.sqrt,
@@ -67,7 +68,7 @@ ELSEWHERE = {
     *("block_peak_16", "block_peak_32", "block_peak_64", "power_of_two_scale", "e4m3_scale", "quantise_exactly"),
     "quantise_by_power_of_two",
     "dropout",
-    *("rotate", "if_rotated", "angles", "look_up"),
+    *("rotate", "if_rotated", "angles", "look_up", "pick", "greater", "equal"),
 }
 
 

@@ -463,8 +463,8 @@ def test_a_number_as_the_first_operand(device):
     "function",
     [
         lambda x: (rms(x), rms(x[0])),
-        lambda x: (rms(x), rms(x[..., :8])),
-        lambda x: (rms(x[:1]), rms(x[:2]), x[:, :2].sum(-1, keepdim=True) * x[:, :2]),
+        lambda x: rms(x) * x[..., :8].sum(-1, keepdim=True).expand(-1, -1, 3).sum(-1, keepdim=True),
+        lambda x: tuple(rms(x[:, :count]) for count in range(1, 6)),
         lambda x: F.softplus(rms(x), 2.0),
         lambda x: torch.sigmoid(rms(x), out=torch.empty_like(x)),
         lambda x: rms(x) * torch.tensor([1.0, 2.0]).sum(),

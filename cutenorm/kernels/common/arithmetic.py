@@ -64,6 +64,9 @@ minimum = instruction("min.NaN.f32 {$w0}, {$r0}, {$r1};")
 truncated_product = instruction("mul.rz.f32 {$w0}, {$r0}, {$r1};")
 unless_zero = elementwise(lambda test, a: select(test == 0.0, 0.0, a))
 if_positive = elementwise(lambda test, a: select(test > 0.0, a, 0.0))
+where = elementwise(lambda test, a, b: select(test > 0.0, a, b))
+greater = elementwise(lambda a, b: select(a > b, Float32(1), 0.0))
+equal = elementwise(lambda a, b: select(a == b, Float32(1), 0.0))
 unless_positive = elementwise(lambda test, a: select(test > 0.0, 0.0, a))
 
 

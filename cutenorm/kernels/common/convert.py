@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from cutlass import Float32, Int32, Uint32, cute
 
-from ...formula.dtypes import E8M0, FP4, QUANT_MAX
+from ...formula.dtypes import E8M0, FP4, MASK, QUANT_MAX
 from ...formula.graph import Node
 from ...specs.target import Target
 from .values import Vector, Words, elements, ptx, select, vector_of
@@ -40,6 +40,8 @@ FP8_MANTISSA_AND_BIAS = {"float8_e4m3fn": (3, 7), "float8_e5m2": (2, 15)}
 
 
 def unpack_word(word: Int32, dtype: str) -> list[Float32]:
+    if dtype == MASK:
+        return [select((word >> 8 * byte) & 0xFF != 0, Float32(1), 0.0) for byte in range(4)]
     if dtype == "float32":
         return [ptx(UNPACK[dtype], write_only_types=[Float32], read_only_args=[word])]
     return list(ptx(UNPACK[dtype], write_only_types=[Float32, Float32], read_only_args=[word]))

@@ -4,13 +4,13 @@ Each warp owns one run of a row's columns, and lane `l` owns vectors `l`, `l + l
 This is the same for every operand and every way of reaching it, which is why strides cannot change a row's bits.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass import Float32, Int32, Int64, Numeric, Uint32, Uint64, cute
 
 from ...specs.rows import Operand
 from ...specs.tiling import Tiling
-from .values import Index, NoLoopState, Predicate, Scalar, Vector, elements, select, vector_of
+from .values import Index, NoLoopState, Predicate, Scalar, Vector, both, elements, select, vector_of
 
 Arguments = dict[str, Numeric]  # the kernel's parameters, by name
 
@@ -48,12 +48,18 @@ class Row(NoLoopState):
     valid: Predicate = True  # It is False past the last row.
     index: int = 0  # This is its place among the rows that this thread holds at once.
     slot: Index = 0  # This is its place among the rows of the block's tile.
+    offset: Int64 | None = None  # In a table, an index has picked the row that lies this many bytes on.
 
     def address(self, operand: Operand, arguments: Arguments) -> Int64:
-        address = arguments[operand.name]
+        address = arguments[operand.name] if self.offset is None else arguments[operand.name] + self.offset
         for axis in range(operand.axes):
             address = address + widened(self.coordinates[axis]) * arguments[f"{operand.name}_stride{axis}"]
         return address
+
+    def picked(self, table: Operand, index: Int64, arguments: Arguments) -> "Row":
+        """Returns the row of a table that an index names. Outside the table it is not valid, and so reads as zero."""
+        inside = Uint64(index) < Uint64(arguments[f"{table.name}_count"])
+        return replace(self, valid=both(self.valid, inside), offset=index * arguments[f"{table.name}_pitch"])
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """Reads a rotation's table: for each of a thread's columns, the entry of its place in the head, or of its pair."""
 
-from cutlass import Int32, Int64, Uint64
+from cutlass import Int32, Int64
 
 from ...formula.graph import Node
 from ...formula.pairing import Pairing
@@ -20,13 +20,8 @@ class TableRow:
     def __init__(self, step: Node, copy: StridedCopy, row: Row, position: Int64 | None) -> None:
         self.copy, self.pairing, self.size = copy, Pairing.of(step), copy.tiling.vector_size
         self.per_pair = float(step.inputs[2].name) < self.pairing.size
+        row = row if position is None else row.picked(copy.operand, position, copy.context.arguments)
         self.address, self.valid = copy.address(row), row.valid
-        if position is not None:
-            pitch, count = (copy.context.arguments[f"{copy.operand.name}_{name}"] for name in ("pitch", "count"))
-            self.address, self.valid = (
-                self.address + position * pitch,
-                both(row.valid, Uint64(position) < Uint64(count)),
-            )
 
     def entry(self, columns: Columns, k: int, element: int = 0) -> tuple[Predicate, Int64]:
         """Returns whether a column has an entry in the table, and that entry's address."""

@@ -20,11 +20,11 @@ from ...specs.rows import SHARING_ROWS, Operand, Role
 from ..common import arithmetic
 from ..common.arithmetic import Value
 from ..common.convert import is_exact_in, pack, packed_constant, packed_fma, unpack
-from ..common.coordinates import Row
+from ..common.coordinates import Columns, Row
 from ..common.low_level import loop
 from ..common.reduce import MOMENTS, State, merge_of
 from ..common.strided import Pending, pending_in
-from ..common.values import Index, NoLoopState, Scalar, Vector, Words, elements, registers, vector_of
+from ..common.values import Index, NoLoopState, Scalar, Vector, Words, elements, registers, select, vector_of
 from .angles import TableRow
 from .copies import StagedCopy
 from .rotation import if_rotated
@@ -85,11 +85,17 @@ class Fragments(NoLoopState):
         table, *index = step.inputs[0].inputs or step.inputs[:1]
         return TableRow(step, self.block.copies[table.name], row, self.value(index[0], row) if index else None)
 
-    def fetch_angles(self, step: Node, row: Row, k: int) -> Pending:
+    def fetch_from_table(self, step: Node, row: Row, k: int) -> Pending:
         row = self.table_reader(row)
         if (step, row.index, k) not in self.pending:
-            self.pending[step, row.index, k] = self.table_row(step, row).fetch(self.columns, k)
+            fetch = self.table_row(step, row).fetch if step.op == "angles" else partial(self.fetch_picked, step, row)
+            self.pending[step, row.index, k] = fetch(self.columns, k)
         return self.pending[step, row.index, k]
+
+    def fetch_picked(self, step: Node, row: Row, columns: Columns, k: int) -> Pending:
+        copy, index = self.block.copies[step.inputs[0].name], self.value(step.inputs[1], row)
+        index = select(index < 0, index + self.block.arguments[f"{copy.operand.name}_count"], index)
+        return copy.fetch(row.picked(copy.operand, index, self.block.arguments), columns, k)
 
     def prefetch_tables(self) -> None:
         """Asks for the rows' tables in the L2 cache.
@@ -99,7 +105,11 @@ class Fragments(NoLoopState):
         for row in dict.fromkeys(map(self.table_reader, self.rows)):
             for table in self.block.column_tables:
                 self.block.copies[table.name].prefetch(row, self.columns)
-            for step in (each for each in self.block.angles if each.inputs[0].broadcast is Broadcast.TABLE):
+            for step in (
+                each
+                for each in self.block.table_steps
+                if each.op == "angles" and each.inputs[0].broadcast is Broadcast.TABLE
+            ):
                 self.table_row(step, row).prefetch(self.columns)
 
     def request(self, operands: Iterable[Operand]) -> None:
@@ -128,8 +138,8 @@ class Fragments(NoLoopState):
             cute.arch.cp_async_commit_group()
         self.request(block.full_size_inputs)
         self.request(block.column_tables)
-        for step, row, k in product(block.angles, self.rows, self.vectors):
-            self.fetch_angles(step, row, k)
+        for step, row, k in product(block.table_steps, self.rows, self.vectors):
+            self.fetch_from_table(step, row, k)
         if block.tiling.early_parameters:
             self.request(block.parameters)
         if through_shared:
@@ -165,8 +175,8 @@ class Fragments(NoLoopState):
         if node.broadcast is Broadcast.INDEX:
             reader = self.table_reader(row)
             return self.block.scalar_copies[node.name].load_index(row) if reader is row else self.value(node, reader)
-        if node.op == "angles":
-            return unpack(self.fetch_angles(node, row, k)(), table_dtype(node))
+        if node in self.block.table_steps:
+            return unpack(self.fetch_from_table(node, row, k)(), table_dtype(node))
         if node.op in ("rotate", "if_rotated"):
             return vector_of(self.moved(node, "float32", row, k), Int32).bitcast(Float32)
         if node.is_wide and (not node.inputs or node.dtype in HALVES):
@@ -211,8 +221,8 @@ class Fragments(NoLoopState):
 
         An add or a multiply of halves takes one instruction for two of them, and gives the same bits.
         """
-        if node.op == "angles" and table_dtype(node) == dtype:
-            return self.fetch_angles(node, row, k)()
+        if node in self.block.table_steps and table_dtype(node) == dtype:
+            return self.fetch_from_table(node, row, k)()
         if node.op in ("rotate", "if_rotated") and Pairing.of(node).keeps_whole(self.block.tiling.vector_size):
             return self.moved(node, dtype, row, k)
         terms = arithmetic.fma_form(node)
@@ -275,6 +285,6 @@ class Fragments(NoLoopState):
                 self.block.scalar_copies[output.name].store(row, self.value(output.node, row))
 
 
-def table_dtype(angles: Node) -> str:
-    table, *_ = angles.inputs[0].inputs or angles.inputs
+def table_dtype(step: Node) -> str:
+    table, *_ = step.inputs[0].inputs or step.inputs
     return str(table.dtype)

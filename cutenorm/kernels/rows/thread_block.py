@@ -32,7 +32,7 @@ class ThreadBlock(NoLoopState):
         self.row_count = self.index_type(self.arguments["rows"])
 
         self.full_size_inputs, self.parameters = spec.having(Role.FULL_SIZE), spec.having(Role.PARAMETER)
-        self.angles = [each for each in spec.formula.nodes if each.op == "angles"]
+        self.table_steps = [each for each in spec.formula.nodes if each.op in ("angles", "pick")]
         columns = {each.name for each in spec.formula.operands if each.broadcast is Broadcast.COLUMN}
         self.column_tables = [each for each in spec.having(Role.TABLE) if each.name in columns]
         self.tiles: dict[str, Index] = {}

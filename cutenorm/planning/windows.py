@@ -1,0 +1,63 @@
+"""Plans for windows of tensors: a launch gets a window's own address, and further launches fill what is left."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+from ..formula.definition import Formula, Output
+from ..formula.graph import Broadcast, literal, operand
+from ..formula.windows import Cuts, window_shape
+from ..specs.rows import VECTOR_BYTES
+from .axes import Strided
+from .device import Device
+from .launches import Launch, Schedule, forward_schedule
+
+Start = tuple[int, int]  # It holds a tensor's number, and a count of bytes into that tensor.
+
+
+def strided_window(whole: Strided, cuts: Cuts) -> tuple[Strided, int]:
+    """Returns a window, and the bytes from the tensor's start to its own."""
+    offset = sum(cut.start * whole.strides[cut.axis] for cut in cuts) * whole.itemsize
+    dropped = [len(whole.shape) + cut.axis for cut in cuts if cut.drops]
+    strides = tuple(stride for axis, stride in enumerate(whole.strides) if axis not in dropped)
+    misalignment = (whole.misalignment + offset) % VECTOR_BYTES
+    return Strided(window_shape(whole.shape, cuts), strides, whole.itemsize, misalignment), offset
+
+
+def in_wholes(schedule: Schedule, starts: Sequence[Start], first_workspace: int) -> Schedule:
+    """Turns a schedule whose tensors are windows into one for the whole tensors."""
+    starts = [*starts, *((first_workspace + index, 0) for index in range(len(schedule.workspaces)))]
+    launches = [
+        replace(each, tensors=[starts[at][0] for at in each.tensors], offsets=[starts[at][1] for at in each.tensors])
+        for each in schedule.launches
+    ]
+    return replace(schedule, launches=launches)
+
+
+@cache
+def filler(dtype: str, copies: bool) -> Formula:
+    operands = (operand("edge", Broadcast.ELEMENT, dtype),) if copies else ()
+    return Formula(operands, (), (Output("border", next(iter(operands), literal(0)), dtype),)).anonymous
+
+
+def with_rows_along(tensor: Strided, axis: int) -> Strided:
+    order = [*(each for each in range(len(tensor.shape)) if each != axis % len(tensor.shape)), axis]
+    return tensor._replace(
+        shape=tuple(tensor.shape[each] for each in order), strides=tuple(tensor.strides[each] for each in order)
+    )
+
+
+def border_launches(
+    number: int,
+    tensors: Sequence[Strided],
+    dtype: str,
+    row_axis: int,
+    borders: Sequence[tuple[Cuts | None, Cuts]],
+    device: Device,
+) -> Iterator[Launch]:
+    """Yields a launch for each (source, target) box of one tensor. A source has size 1 along the axis that repeats."""
+    for source, target in borders:
+        views, offsets = zip(*(strided_window(tensors[number], box) for box in (source, target) if box), strict=True)
+        rows = [with_rows_along(view, row_axis) for view in views]
+        own = forward_schedule(filler(dtype, bool(source)), rows, rows[-1].shape, {"signals_early": 1}, device)
+        yield from in_wholes(own, [(number, offset) for offset in offsets], len(tensors)).launches
