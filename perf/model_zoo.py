@@ -15,12 +15,18 @@ LAYERS = 4
 Inputs = dict[str, Any]
 
 
+def compiled(model: nn.Module, backend: str | None) -> Callable[..., Any]:
+    return torch.compile(model, backend=backend, dynamic=False) if backend else model
+
+
 @dataclass(frozen=True)
 class Workload:
     build: Callable[[], nn.Module]
     inputs: Callable[[], Inputs]
     trains: bool = True
     eager_only: bool = False  # a small batch, where the host sets the pace
+    autocast: bool = False  # Its parameters are fp32.
+    runner: Callable[[nn.Module, str | None], Callable[..., Any]] = compiled  # It takes a backend, or None for eager.
 
 
 def noise(*shape: int) -> Tensor:
@@ -35,10 +41,10 @@ def tokens(*shape: int) -> Inputs:
     return {"input_ids": torch.randint(1000, shape)}
 
 
-def from_transformers(kind: str, **sizes: Any) -> nn.Module:
+def from_transformers(kind: str, layers: int = LAYERS, **sizes: Any) -> nn.Module:
     import transformers
 
-    config = getattr(transformers, kind)(num_hidden_layers=LAYERS, vocab_size=1024, use_cache=False, **sizes)
+    config = getattr(transformers, kind)(num_hidden_layers=layers, vocab_size=1024, use_cache=False, **sizes)
     return transformers.AutoModel.from_config(config)
 
 

@@ -8,6 +8,7 @@ import copy
 import random
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,13 @@ from cutenorm.tables import table
 
 from . import results
 from .latency import wall_time
-from .model_zoo import WORKLOADS, Workload
+from .library_models import LIBRARY_WORKLOADS
+from .model_zoo import WORKLOADS as OWN_WORKLOADS
+from .model_zoo import Workload
 from .report import times_table
 from .turns import Measurement, workers
 
+WORKLOADS = OWN_WORKLOADS | LIBRARY_WORKLOADS
 # Whether the model is patched, and the backend that compiles it. A patched model gives Dynamo the original's graph.
 WAYS = {
     "eager": (False, None),
@@ -33,7 +37,7 @@ WAYS = {
     "patched, Inductor": (True, "inductor"),
 }
 RIVALS = {"patched": "eager", "backend": "Inductor", "patched, Inductor": "Inductor"}
-FEWEST_TURNS, TURN_US, MOST_US = 20, 15e3, 20e6
+FEWEST_TURNS, TURN_US = 20, 15e3
 LARGEST_ERROR = 0.005  # of each ratio, so that a difference of 2% is four times that
 PRODUCTS = re.compile(r"gemm|nvjet|cutlass(?!.*cutenorm)|xmma|cudnn|conv(?!ert)|flash|fmha|sdpa|wgrad|dgrad", re.I)
 TITLES = {
@@ -51,13 +55,13 @@ Figures = dict[str, dict[str, float]]
 
 def step_of(workload: Workload, model: Any, inputs: dict[str, Any], patched: bool, backend: str | None) -> Step:
     """Forward and perhaps backward, with no optimiser."""
-    model = copy.deepcopy(model)
+    model = copy.deepcopy(model, {id(each): each for each in model.parameters()})  # All ways share the weights.
     if patched:
         cutenorm.patch(model)
-    run, gradients = torch.compile(model, backend=backend, dynamic=False) if backend else model, list[Tensor]()
+    run, gradients = workload.runner(model, backend), list[Tensor]()
 
     def step() -> None:
-        with torch.set_grad_enabled(workload.trains):
+        with torch.set_grad_enabled(workload.trains), torch.autocast("cuda", torch.bfloat16, workload.autocast):
             y = run(**inputs)
         if workload.trains:
             y = y if isinstance(y, Tensor) else y[0]
@@ -75,7 +79,7 @@ def warm_time(step: Step, count: int) -> float:
     return wall_time(step, count)
 
 
-def wall_times(steps: dict[str, Step]) -> list[Turn]:
+def wall_times(steps: dict[str, Step], most_us: float) -> list[Turn]:
     """The ways take turns. Each goes on, with its rival, until its ratio is certain enough or the time is up."""
     # A way takes its rival's count, since steps in a row share one wait for the GPU and so each reads shorter.
     rivals = {name: max(1, round(TURN_US / wall_time(step, 1))) for name, step in steps.items() if name not in RIVALS}
@@ -85,8 +89,8 @@ def wall_times(steps: dict[str, Step]) -> list[Turn]:
         random.shuffle(running)  # a card's clock depends on what ran just before
         turns.append({name: warm_time(steps[name], counts[name]) for name in running})
         spent += sum(turns[-1][name] * counts[name] for name in running)
-        if len(turns) >= FEWEST_TURNS:
-            uncertain = [way for way, ratios in ratios_of(turns).items() if spent < MOST_US and not is_settled(ratios)]
+        if len(turns) >= FEWEST_TURNS or (spent > most_us and len(turns) > 3):
+            uncertain = [way for way, ratios in ratios_of(turns).items() if spent < most_us and not is_settled(ratios)]
             running = sorted({*uncertain, *(RIVALS[way] for way in uncertain)})
     return turns
 
@@ -108,11 +112,21 @@ def is_settled(ratios: Sequence[float]) -> bool:
 
 
 def kernel_times(step: Step) -> dict[str, float]:
-    """Of the kernels outside GEMMs, convolutions and attention. Inductor names its own after their neighbours."""
+    """Returns the time of each kernel outside GEMMs, convolutions and attention.
+
+    A kernel that starts early is charged from the end of the one before it. Inductor names its own kernels after their
+    neighbours, so those count whatever their names are.
+    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
-    times = {event.key: event.device_time_total for event in profile.key_averages()}
+    launches = [each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
+    times, busy_until = defaultdict[str, float](float), 0.0
+    for each in sorted(
+        (each for each in launches if not each.is_user_annotation), key=lambda each: each.time_range.end
+    ):
+        times[each.name] += each.time_range.end - max(each.time_range.start, busy_until)
+        busy_until = each.time_range.end
     return {name: each for name, each in times.items() if name.startswith("triton") or not PRODUCTS.search(name)}
 
 
@@ -123,25 +137,28 @@ def peak_bytes(step: Step) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def prepare(name: str, verbose: bool) -> Measurement:
+def prepare(name: str, chosen: Sequence[str], seconds: float, verbose: bool) -> Measurement:
     workload = WORKLOADS[name]
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model, inputs = workload.build().bfloat16().train(workload.trains), workload.inputs()
-    if any(each.dim() == 4 and not each.is_contiguous() for each in inputs.values()):
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    ways = {way: how for way, how in WAYS.items() if not (workload.eager_only and how[1])}
+        model, inputs = workload.build().train(workload.trains), workload.inputs()
+    if not workload.autocast:
+        model.bfloat16()
+    images = [each for each in inputs.values() if isinstance(each, Tensor) and not each.is_contiguous()]
+    for weight in (each for each in model.parameters() if images and each.dim() == images[0].dim()):
+        weight.data = weight.data.movedim(1, -1).contiguous().movedim(-1, 1)
+    ways = {way: how for way, how in WAYS.items() if way in chosen and not (workload.eager_only and how[1])}
     steps = {way: step_of(workload, model, inputs, *how) for way, how in ways.items()}
     for step in [*steps.values()] * 2:
         step()
         torch.cuda.empty_cache()
 
     def measure() -> Figures:
-        turns, kernels = wall_times(steps), {way: kernel_times(step) for way, step in steps.items()}
+        turns, kernels = wall_times(steps, 1e6 * seconds), {way: kernel_times(step) for way, step in steps.items()}
         samples, ratios = {way: [turn[way] for turn in turns if way in turn] for way in steps}, ratios_of(turns)
         for way, times in kernels.items() if verbose else ():
-            longest = sorted(times, key=times.__getitem__, reverse=True)[:12]
-            print(f"{name}, {way}:", *(f"{times[key]:9.0f} us  {key[:110]}" for key in longest), sep="\n", flush=True)
+            longest = sorted(times, key=times.__getitem__, reverse=True)[:14]
+            print(f"{name}, {way}:", *(f"{times[key]:9.0f} us  {key[:90]}" for key in longest), sep="\n", flush=True)
         return {
             "us": {way: round(statistics.median(times), 1) for way, times in samples.items()},
             "quartiles_us": {way: round(spread_of(times), 1) for way, times in samples.items()},
@@ -188,19 +205,27 @@ def main() -> None:
     parser.add_argument("--match", default="", help="a regular expression that picks models")
     parser.add_argument("--kernels", action="store_true", help="list the longest kernels beside the products")
     parser.add_argument("--output", type=Path, help="a folder for the JSON; a full run goes to perf/results")
+    parser.add_argument("--compiled", action="store_true", help="time only Inductor and the backend")
+    parser.add_argument("--seconds", type=float, default=20.0, help="the most time for one model's turns")
+    parser.add_argument("--at-once", type=int, default=13, help="how many models share the GPU's memory")
     arguments = parser.parse_args()
+    ways = ["Inductor", "backend"] if arguments.compiled else list(WAYS)
     names = [name for name in WORKLOADS if re.search(arguments.match, name)]
+    names = [name for name in names if not (arguments.compiled and WORKLOADS[name].eager_only)]
     if not names:
         parser.error(f"--match {arguments.match!r} picks no model")
     results.require_gpu()
     measured: dict[str, Figures] = {}
-    with workers(len(names)) as submit:
-        for name, future in [(name, submit(prepare, name, arguments.kernels)) for name in names]:
-            if future.exception():
-                print(f"{name} failed: {future.exception()!r:.2000}")
-                continue
-            for kind, figures in future.result().items():
-                measured.setdefault(kind, {})[name] = figures
+    for first in range(0, len(names), arguments.at_once):
+        batch = names[first : first + arguments.at_once]
+        with workers(len(batch)) as submit:
+            futures = {name: submit(prepare, name, ways, arguments.seconds, arguments.kernels) for name in batch}
+            for name, future in futures.items():
+                if future.exception():
+                    print(f"{name} failed: {future.exception()!r:.2000}")
+                    continue
+                for kind, figures in future.result().items():
+                    measured.setdefault(kind, {})[name] = figures
     print(*(models_table(measured[kind], kind) for kind in TITLES if measured), sep="\n\n")
     if measured and (arguments.output or list(measured["us"]) == list(WORKLOADS)):
         print("Saved", results.save("models", measured, arguments.output or results.FOLDER))

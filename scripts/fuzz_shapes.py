@@ -122,8 +122,8 @@ class Program:
 
 def with_gradients(function: Callable[..., Any], tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
     results, leaves = list(function(*tensors)), [each for each in tensors if each.requires_grad]
-    loss = sum((each * torch.arange(each.numel()).view(each.shape).cos().to(each)).sum() for each in results)
-    return results, torch.autograd.grad(loss, leaves, materialize_grads=True)
+    losses = [(each * torch.arange(each.numel()).view(each.shape).cos().to(each)).sum() for each in results]
+    return results, torch.autograd.grad(losses, leaves, materialize_grads=True)
 
 
 def check(ours: Callable[..., Any], original: Callable[..., Any], tensors: Sequence[Tensor], strides: bool) -> None:

@@ -47,6 +47,9 @@ class SlabCopies(NoLoopState):
 
     def address(self, operand: Operand, pixel: Index, element: int = 0) -> Int64:
         coordinates, along_channels = self.coordinates, self.tiling.vectors_along == "channels"
+        if element and not along_channels and self.origins:  # An operand has vectors, so none crosses an axis's end.
+            stride = coordinates.arguments[f"{operand.name}_stride{self.spec.axes - 1}"]
+            return self.address(operand, pixel) + element * stride
         address = self.start(operand.name, coordinates.first_channel + coordinates.channel(element * along_channels))
         position = unravel(pixel + element * (not along_channels), range(self.spec.axes), coordinates.arguments)
         for axis, coordinate in enumerate(position):
