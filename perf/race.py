@@ -137,7 +137,7 @@ class Heat:
                 times[name] = min(times[name], attempt(name, self.failures, partial(self.time, name, sets)) or math.inf)
         finished = {name: round(time, 3) for name, time in times.items() if time < math.inf}
         row = {**asdict(case), "copy_us": round(copy, 3), "us": finished, "failures": self.failures}
-        return row | ({"with_gemms_us": self.with_gemms(sets)} if isinstance(case, Block) else {})
+        return row | ({"with_gemms_us": self.with_gemms(sets)} if type(case) is Block else {})
 
     def with_gemms(self, sets: Sequence[dict[str, Tensor]]) -> dict[str, float]:
         written = [tensors["dy" if self.case.backward else "x"] for tensors in sets]

@@ -23,6 +23,8 @@ from cutenorm.planning.execution import recording
 from cutenorm.specs.target import Target
 from cutenorm.specs.tiling import Variant
 from cutenorm.tuning import row_count_samples
+from perf.blocks import TABLES
+from perf.model_blocks import ModelBlock
 from perf.results import current_target, require_gpu
 
 New = Callable[..., Tensor]  # makes a random tensor from its sizes and a dtype
@@ -112,7 +114,7 @@ def quantised(new: New) -> Paths:
 
 
 def widths(new: New) -> Paths:
-    """Rows in part of a warp, in a few and in many warps, in a cluster, and streamed; whole vectors and not."""
+    """Rows in part of a warp, in a few and in many warps, in a cluster, and read again; whole vectors and not."""
 
     def layer(rows: int, width: int) -> Any:
         return train(cutenorm.layernorm, new(rows, width), new(width, dtype=FP32), new(width, dtype=FP32))
@@ -171,6 +173,36 @@ def neighbours(new: New) -> Paths:
     }
 
 
+def windows(new: New) -> Paths:
+    """Results that are joined or padded, inputs that are slices, rows that an index picks, and masks."""
+
+    def block(op: str, *shape: int) -> Any:
+        case = ModelBlock(op, shape)
+        shapes = {name: each.shape for name, each in case.arguments("meta").items()}
+        given = {name: new(*shape) for name, shape in shapes.items()}
+        given |= {name: (new(*shapes[name]) * 4).long() for name in shapes if name == "index"}
+        leaves = [
+            each.requires_grad_() for name, each in given.items() if name not in (*TABLES, "gates", "scales", "shifts")
+        ]
+        outputs = cutenorm.fuse(case.function)(*given.values())
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return *outputs, *torch.autograd.grad(outputs, leaves, [new(*each.shape) for each in outputs])
+
+    def padded_groups(dtype: torch.dtype) -> Any:
+        """torch's GroupNorm rounds its statistics on a GPU, unless its input is fp32."""
+        function = cutenorm.fuse(lambda x: F.pad(F.group_norm(x.float(), 2).to(dtype), (1, 2, 1, 0), mode="replicate"))
+        return function(new(2, 4, 21, 40, dtype=dtype))
+
+    return {
+        "joined and split tokens": partial(block, "split_tokens", 2, 19, 264),
+        "a cache and zeros round frames": partial(block, "cached_pad", 1, 24, 2, 3, 8),
+        "four streams": partial(block, "hyper_connection", 2, 5, 4, 520),
+        "picked rows": partial(block, "indexed", 2, 19, 264),
+        "chosen rows": partial(block, "chosen", 2, 19, 72),
+        **{f"padded groups, {dtype}": partial(padded_groups, dtype) for dtype in (BF16, FP32)},
+    }
+
+
 def paths(device: str) -> Paths:
     """Returns the calls by name. Their inputs depend only on the order in which the calls are made."""
     generator = torch.Generator().manual_seed(0)
@@ -178,7 +210,7 @@ def paths(device: str) -> Paths:
     def new(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
         return torch.randn(shape, generator=generator).to(dtype).to(device)
 
-    families = (widths, layouts, neighbours, rotations, group_norms, quantised)
+    families = (widths, layouts, neighbours, rotations, group_norms, quantised, windows)
     return {name: call for family in families for name, call in family(new).items()}
 
 

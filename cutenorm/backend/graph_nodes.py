@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from ..formula.dtypes import dtype_name
 from ..torch_private import inductor
-from .examples import aliases, elements_of, hint, is_ever_written, is_plain, is_tensor, tensors_of
+from .examples import aliases, bytes_of, elements_of, hint, is_ever_written, is_plain, is_tensor, tensors_of
 from .facts import Facts, facts_of
 
 LEAST_STORED_SUM = 8  # Inductor unrolls a sum of fewer terms into its reader.
@@ -110,3 +110,9 @@ def source_of(node: Node) -> Node:
 def readers_of(node: Node) -> list[Node]:
     """Returns its users, and those of its views."""
     return [reader for user in node.users for reader in (readers_of(user) if is_view(user) else [user])]
+
+
+def is_inlined_cast(node: Node) -> bool:
+    """Tests for a widening cast that Inductor repeats in each reader, and never stores."""
+    widens = facts(node).ops == ("_to_copy",) and bytes_of(node) > bytes_of(node.all_input_nodes[0])
+    return widens and all(map(is_fusible, readers_of(node)))

@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .assignments import join_assignments
 from .editing import compute_example, insert_before
-from .examples import bytes_of, is_ever_written, is_tensor, value_of
-from .graph_nodes import facts, is_barrier, is_fusible, is_view, readers_of
+from .examples import is_ever_written, is_tensor, value_of
+from .graph_nodes import facts, is_barrier, is_inlined_cast, is_view, readers_of
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 TRANSPOSED_CONVOLUTIONS = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
@@ -101,9 +101,7 @@ def merge_equal_casts(graph: Graph) -> None:
         if is_barrier(node) or facts(node).written:
             casts.clear()
         elif facts(node).ops == ("_to_copy",) and not is_ever_written(node):
-            readers = readers_of(node)
-            is_inlined = bytes_of(node) > bytes_of(node.all_input_nodes[0]) and all(map(is_fusible, readers))
-            if is_inlined or any(each.op == "output" or is_barrier(each) for each in readers):
+            if is_inlined_cast(node) or any(each.op == "output" or is_barrier(each) for each in readers_of(node)):
                 continue
             example = value_of(node)
             first = casts.setdefault((node.args[0], example.dtype, example.device, str(example.stride())), node)

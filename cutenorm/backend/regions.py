@@ -15,6 +15,7 @@ from .graph_nodes import (
     facts,
     is_barrier,
     is_fusible,
+    is_inlined_cast,
     is_stored_by_inductor,
     is_view,
     name_of,
@@ -195,6 +196,7 @@ class Neighbourhood:
                 added[source] += bytes_of(node) * (1 if others else 2)
         for node in filter(self.is_large, region.outputs):
             readers = [each for each in readers_of(node) if each not in members]
+            readers = [last for each in readers for last in (readers_of(each) if is_inlined_cast(each) else [each])]
             if at_once := [each for each in readers if is_fusible(each) and each not in self.later]:
                 added[at_once[0]] += bytes_of(node) * (2 if at_once == readers else 1)
             if is_read_in_part(node):  # We would store all of it, and need its gradient, mostly zeros, in memory.

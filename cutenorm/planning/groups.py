@@ -54,7 +54,8 @@ def full_size_access(view: View, sample_stride: int, axes: MergedAxes, sample: S
     else:
         dense, others = innermost == itemsize and axes.sizes[-1] % size == 0, view.column_stride
     aligned = dense and view.is_aligned(min(size * itemsize, VECTOR_BYTES), sample_stride, others, *outer)
-    return Access.VECTOR if aligned else Access.STRIDED
+    can_shift = dense and view.operand.written and tiling.vectors_along == "pixels" and size * itemsize == VECTOR_BYTES
+    return Access.VECTOR if aligned else Access.SHIFTED if can_shift else Access.STRIDED
 
 
 def group_schedule(

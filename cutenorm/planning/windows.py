@@ -1,5 +1,6 @@
 """Plans for windows of tensors: a launch gets a window's own address, and further launches fill what is left."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -55,9 +56,20 @@ def border_launches(
     borders: Sequence[tuple[Cuts | None, Cuts]],
     device: Device,
 ) -> Iterator[Launch]:
-    """Yields a launch for each (source, target) box of one tensor. A source has size 1 along the axis that repeats."""
+    """Yields the launches for the (source, target) boxes of one tensor. A source has size 1 where it repeats.
+
+    Two boxes of one shape, such as an image's left and right borders, share a launch.
+    """
+    by_shape = defaultdict(list)
     for source, target in borders:
-        views, offsets = zip(*(strided_window(tensors[number], box) for box in (source, target) if box), strict=True)
-        rows = [with_rows_along(view, row_axis) for view in views]
-        own = forward_schedule(filler(dtype, bool(source)), rows, rows[-1].shape, {"signals_early": 1}, device)
-        yield from in_wholes(own, [(number, offset) for offset in offsets], len(tensors)).launches
+        key = bool(source), *((cut.axis, cut.stop - cut.start) for cut in target)
+        by_shape[key].append([strided_window(tensors[number], box) for box in (source, target) if box])
+    for (copies, *_), alike in by_shape.items():
+        for at in range(0, len(alike), 2):
+            sides, rows = alike[at : at + 2], []
+            for (view, offset), (_, other_offset) in zip(sides[0], sides[-1], strict=True):
+                own = with_rows_along(view, row_axis)
+                distance = (other_offset - offset) // view.itemsize
+                rows.append(own._replace(shape=(len(sides), *own.shape), strides=(distance, *own.strides)))
+            schedule = forward_schedule(filler(dtype, copies), rows, rows[-1].shape, {"signals_early": 1}, device)
+            yield from in_wholes(schedule, [(number, offset) for _, offset in sides[0]], len(tensors)).launches

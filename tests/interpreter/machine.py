@@ -212,13 +212,30 @@ class Machine:
         self.clocks.block[ready := self.all_of(self.grid.threads, mask)] = self.clocks.now
         return ready
 
+    def lane_bits(self, mask):
+        return (mask.reshape(-1, WARP) << np.arange(WARP, dtype=np.uint32)).sum(1).repeat(WARP).astype(np.uint32)
+
+    def named(self, mask, members):
+        """Checks that the lanes of a partial mask are just those that are here."""
+        require((self.read(members, "b32") == self.lane_bits(mask))[mask], "a warp's mask names other lanes")
+        return mask
+
+    def active_mask(self, mask, target):
+        self.write(target, "b32", self.lane_bits(mask), mask)
+
+    def vote(self, mask, target, flag, members):
+        self.write(target, "b32", self.lane_bits(self.named(mask, members) & self.read(flag, "pred")), mask)
+
     def shuffle(self, mask, target, source, lane, clamp, members, butterfly):
-        require((clamp, members) == ("31", "-1"), "a shuffle leaves some lanes out")
-        ready, threads = self.all_of(WARP, mask), np.arange(self.count)
+        require(clamp == "31", "a shuffle leaves some lanes out")
+        ready, threads = (
+            self.all_of(WARP, mask) if members == "-1" else self.named(mask, members),
+            np.arange(self.count),
+        )
         lanes = (self.each(lane, "s32", threads) ^ (threads if butterfly else 0)) % WARP
         partners = threads // WARP * WARP + lanes
-        require(ready[partners[ready]], "a shuffle reads from a lane that has ended")
-        self.write(target, "b32", self.each(source, "b32", partners), ready)
+        require(members != "-1" or ready[partners[ready]], "a shuffle reads from a lane that has ended")
+        self.write(target, "b32", np.where(ready[partners], self.each(source, "b32", partners), JUNK), ready)
         return ready
 
     def wait_for_cluster(self, mask):
@@ -296,6 +313,8 @@ METHODS = {
     "cp.async.wait_group": Machine.wait_for_copies,
     **dict.fromkeys(["bar.sync", "barrier.sync"], Machine.sync_block),
     "bar.warp.sync": Machine.sync_warp,
+    "activemask.b32": Machine.active_mask,
+    "vote.sync.ballot.b32": Machine.vote,
     "shfl.sync.bfly.b32": partial(Machine.shuffle, butterfly=True),
     "shfl.sync.idx.b32": partial(Machine.shuffle, butterfly=False),
     "barrier.cluster.arrive.relaxed": Machine.arrive_in_cluster,

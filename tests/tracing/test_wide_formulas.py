@@ -95,6 +95,7 @@ OTHERS = {
     "a repeated frame": (first_frame_repeated(by_channel), VIDEO),
     "a repeated frame in groups": (first_frame_repeated(in_groups), VIDEO),
     "both edges and zeros": (both_edges, VIDEO),
+    "an uneven pad of groups": (lambda x: F.pad(in_groups(x), (3, 2, 1, 0)), (2, 8, 19, 24)),
     "a cache in and out": (with_cache, VIDEO, (2, 16, 2, 4, 8)),
     "a cache in groups": (lambda x, cache: torch.cat([cache, in_groups(x)], 2), VIDEO, (2, 16, 2, 4, 8)),
     "a cat before the norm": (lambda a, b, p: rms(torch.cat([a, b], 1) + p), FEW, TOKENS, (14, 64)),

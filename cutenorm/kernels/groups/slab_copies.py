@@ -16,6 +16,7 @@ from ..common.coordinates import split_index, unravel, widened
 from ..common.low_level import when
 from ..common.values import Index, NoLoopState, Predicate, Words, both, elements, ptx, registers, vector_of
 from .coordinates import SlabCoordinates
+from .shifted_store import store_shifted
 
 
 def kept(address: Int64) -> Int64:
@@ -108,6 +109,9 @@ class SlabCopies(NoLoopState):
     def store(self, operand: Operand, iteration: Index, step: int, words: Words) -> None:
         if operand.access is Access.VECTOR:
             store_words(self.vector_address(operand, iteration, step), words)
+            return
+        if operand.access is Access.SHIFTED:
+            store_shifted(self.address(operand, self.coordinates.pixel(iteration, step)), words, operand.itemsize)
             return
         for element in range(self.tiling.vector_size):
             with when(self.holds(element)):
