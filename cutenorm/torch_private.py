@@ -224,6 +224,21 @@ def inductor_compiler(mode: str | None, options: dict[str, Any] | None) -> Any:
     return required("torch:_TorchCompileInductorWrapper")(mode, options, None)
 
 
+def call_before_autograd_traces(function: Callable[[torch.nn.Module], None]) -> bool:
+    """Has torch 2.11's AOTAutograd call `function` on each module that its cache lacks. Returns whether it can."""
+    home = find("torch._functorch.aot_autograd")
+    if (original := getattr(home, "create_aot_state", None)) is None:
+        return False
+
+    def create_aot_state(stack: Any, flat_fn: Any, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(module := getattr(flat_fn, "__wrapped__", None), torch.nn.Module):
+            function(module)
+        return original(stack, flat_fn, *arguments, **keywords)
+
+    home.create_aot_state = create_aot_state
+    return True
+
+
 def frame_locals() -> dict[str, Any]:
     """Returns the local variables of the frame that Dynamo is compiling."""
     return required("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx().f_locals

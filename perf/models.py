@@ -137,7 +137,7 @@ def peak_bytes(step: Step) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def prepare(name: str, chosen: Sequence[str], seconds: float, verbose: bool) -> Measurement:
+def built(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
     workload = WORKLOADS[name]
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -147,6 +147,11 @@ def prepare(name: str, chosen: Sequence[str], seconds: float, verbose: bool) -> 
     images = [each for each in inputs.values() if isinstance(each, Tensor) and not each.is_contiguous()]
     for weight in (each for each in model.parameters() if images and each.dim() == images[0].dim()):
         weight.data = weight.data.movedim(1, -1).contiguous().movedim(-1, 1)
+    return model, inputs
+
+
+def prepare(name: str, chosen: Sequence[str], seconds: float, verbose: bool) -> Measurement:
+    workload, (model, inputs) = WORKLOADS[name], built(name)
     ways = {way: how for way, how in WAYS.items() if way in chosen and not (workload.eager_only and how[1])}
     steps = {way: step_of(workload, model, inputs, *how) for way, how in ways.items()}
     for step in [*steps.values()] * 2:

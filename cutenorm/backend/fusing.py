@@ -1,5 +1,6 @@
 """Replaces each norm of a graph, and as many of its neighbours as pays, by one call of our op."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from ..tracing.recogniser import count_norms
 from ..tracing.trace import IMAGE_RANKS
 from .dry_run import dry_run
 from .examples import aliases, is_ever_written, tensors_of, value_of
-from .graph_nodes import facts, name_of, obstacle_in, readers_of, source_of
+from .graph_nodes import facts, is_barrier, name_of, obstacle_in, readers_of, source_of
 from .norms import Norm, norms_in, rotations_in
 from .preparation import prepare
 from .regions import Neighbourhood, Region
@@ -47,9 +48,16 @@ class Fuser:
         self.writers = [
             node for node in graph.nodes if node.op != "output" and (facts(node).written or not facts(node).is_known)
         ]
+        self.possible_barriers = sorted({*self.writers, *(node for node in graph.nodes if facts(node).is_idle)})
         self.verdicts: dict[str, Program | FusionError] = {}  # A model's layers have regions that trace alike.
         self.done: set[Node] = set()
         self.returned = [value_of(each) for each in graph.output_node().all_input_nodes]
+
+    def start_before(self, node: Node) -> Node:
+        """Returns the first node after the last barrier before this one."""
+        earlier = reversed(self.possible_barriers[: bisect_left(self.possible_barriers, node)])
+        barrier = next((each for each in earlier if each not in self.done and is_barrier(each)), None)
+        return barrier.next if barrier else next(iter(node.graph.nodes))
 
     def check_writes(self, region: Region) -> None:
         """Refuses a region that trains if a later node writes to one of its tensors.
@@ -112,7 +120,7 @@ class Fuser:
         if reason := obstacle_in(norm.reduction):
             return None, Stop(name_of(norm.reduction), reason)
         refused, tried, failure = set[Node](), set[Region](), None
-        near = Neighbourhood(norm, refused)
+        near = Neighbourhood(norm, refused, start := self.start_before(norm.reduction))
         regions = near.worthwhile_regions()
         while (regions := [each for each in regions if each not in tried]) and len(tried) < MOST_ATTEMPTS:
             tried.add(region := regions[0])
@@ -124,7 +132,7 @@ class Fuser:
                 failure = failure or Stop(culprit or name_of(region.nodes[-1]), str(error))
                 if place is not None and region.steps[place] not in norm[:2]:
                     refused.add(region.steps[place])
-                    regions = Neighbourhood(norm, refused).worthwhile_regions()
+                    regions = Neighbourhood(norm, refused, start).worthwhile_regions()
         return None, failure or near.obstacle()
 
     def with_partner(self, fusion: Fusion) -> Fusion:
@@ -132,8 +140,8 @@ class Fuser:
         region = fusion.region
         sources, is_lone = set(map(source_of, region.inputs)), not any(facts(node).is_root for node in region.nodes)
         for norm in self.norms if region.rotates else ():
-            is_free = norm.root not in self.done and norm.root not in region.nodes and norm.is_rotation == is_lone
-            if is_free and region.nodes[0] < norm.reduction < region.first_reader:
+            is_near = norm.root not in self.done and region.nodes[0] < norm.reduction < region.first_reader
+            if is_near and norm.root not in region.nodes and norm.is_rotation == is_lone:
                 other, _ = self.best_fusion(norm)
                 if other and not sources.isdisjoint(map(source_of, other.region.inputs)):
                     both = region.joined(other.region)

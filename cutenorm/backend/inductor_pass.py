@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.fx import Graph, GraphModule
@@ -17,23 +18,46 @@ from torch.fx import Graph, GraphModule
 from ..cubins import compiler
 from ..cubins.hashes import package_hash
 from ..ops.library import prepare_for_tracing
-from ..torch_private import INDUCTOR, inductor, inductor_compiler, required
+from ..torch_private import INDUCTOR, call_before_autograd_traces, inductor, inductor_compiler, required
 from .fusing import ALL_DEVICES, fuse_norms
 from .report import log_entries
 
 OPTION = "pre_grad_custom_pass"
 ENABLED_DEVICES: tuple[str, ...] = ("cuda",)  # On the CPU, Inductor's own kernels beat our implementation in torch.
 is_enabled = False
+postponed: WeakKeyDictionary[Graph, tuple[str, ...]] = WeakKeyDictionary()
+
+
+@cache
+def is_before_cache_look_up() -> bool:
+    """Tests for a torch that runs the pass even where its cache has the graph, which costs a warm start seconds.
+
+    The pass is then postponed until AOTAutograd has missed, which is when later versions run it.
+    """
+    if inductor("config:pre_grad_pass_timing") is not None:
+        return False
+
+    def run_postponed(module: torch.nn.Module) -> None:
+        for each in module.modules():
+            if isinstance(each, GraphModule) and (devices := postponed.pop(each.graph, None)):
+                log_entries(fuse_norms(each.graph, devices))
+                each.recompile()
+
+    return call_before_autograd_traces(run_postponed)
 
 
 class NormPass(required(f"{INDUCTOR}.custom_graph_pass:CustomGraphPass")):  # type: ignore[misc]
     def __init__(self, devices: tuple[str, ...], earlier: Sequence[Callable[[Graph], None]]) -> None:
         self.devices, self.earlier = devices, earlier
+        self.key = self.uuid()  # torch 2.11 asks for no uuid, and pickles the pass into its caches' keys.
 
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
-        log_entries(fuse_norms(graph, self.devices))
+        if is_before_cache_look_up():
+            postponed[graph] = self.devices
+        else:
+            log_entries(fuse_norms(graph, self.devices))
 
     def uuid(self) -> str | None:
         """Names all that the pass's result depends on, for Inductor's caches. None keeps it out of them."""

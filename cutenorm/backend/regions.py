@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from ..tuning.forward import FEW_ELEMENTS
+from .descendants import Descendants
 from .examples import bytes_of, elements_of, hint, is_tensor, tensors_of, value_of
 from .graph_nodes import (
     facts,
@@ -27,7 +28,7 @@ from .graph_nodes import (
 from .norms import Norm
 from .report import Stop
 
-MOST_BEFORE, MOST_AFTER = 16, 96  # A region has at most these many nodes before and after a reduction.
+MOST_BEFORE = 16  # A region has at most this many large nodes before a reduction.
 
 
 @dataclass(frozen=True)
@@ -101,46 +102,17 @@ def trimmed(nodes: Iterable[Node]) -> Region:
 class Neighbourhood:
     """The nodes round a norm that a region could hold, other than the `refused` ones."""
 
-    def __init__(self, norm: Norm, refused: Container[Node]) -> None:
-        self.norm, self.refused, seed = norm, refused, norm.reduction
-        self.x = seed if norm.is_rotation else next(filter(is_tensor, seed.all_input_nodes))
-        self.blocker: Node | None = None  # the first node that needs the norm and cannot join it, or a barrier before
-        self.after, self.later = [seed], set[Node]()
-        start, stop = seed.prev, None
-        while start.op != "root" and not is_barrier(start):
-            start = start.prev
-        self.start = start.next
-        # What needs the norm and cannot join it; and of that, what has to wait for a kernel that is not Inductor's.
-        members, outside, node = {seed}, set[Node](), seed.next
-        while node.op != "root":
-            stop, sources = stop or (node if is_barrier(node) else None), node.all_input_nodes
-            if not self.later.isdisjoint(sources):
-                self.later.add(node)
-            elif not outside.isdisjoint(sources) or not members.isdisjoint(sources) or self.is_sibling(node):
-                is_free = not stop and outside.isdisjoint(sources) and len(members) < MOST_AFTER
-                if is_free and self.may_take(node) and not facts(node).picks:
-                    members.add(node)
-                    self.after.append(node)
-                else:
-                    self.blocker = self.blocker or stop or node
-                    (outside if is_fusible(node) else self.later).add(node)
-            node = node.next
+    def __init__(self, norm: Norm, refused: Container[Node], start: Node) -> None:
+        """`start` is the first node after the last barrier before the norm."""
+        self.norm, self.refused, self.start = norm, refused, start
+        self.x = norm.reduction if norm.is_rotation else next(filter(is_tensor, norm.reduction.all_input_nodes))
+        self.descendants = Descendants(norm.reduction, self.x, self.may_take)
+        self.after = list(self.descendants.members)
         # The smallest part of a `cat` is a norm's input too, as the text tokens are beside an image's.
         parts = [
             part for node in self.after if facts(node).tiles and not facts(node).joins for part in node.all_input_nodes
         ]
         self.size = min(filter(None, map(elements_of, [self.x, *parts])))
-
-    def is_sibling(self, node: Node) -> bool:
-        """Tests for another norm of the same rows, as in a block whose attention and MLP run side by side."""
-        known, own = facts(node), facts(self.norm.reduction)
-        return (
-            known.is_root
-            and own.is_root
-            and not own.in_groups
-            and known.reduced == own.reduced
-            and node.args[:1] == (self.x,)
-        )
 
     def may_take(self, node: Node) -> bool:
         if facts(node).tiles and facts(self.norm.reduction).in_groups and node < self.norm.reduction:
@@ -197,7 +169,7 @@ class Neighbourhood:
         for node in filter(self.is_large, region.outputs):
             readers = [each for each in readers_of(node) if each not in members]
             readers = [last for each in readers for last in (readers_of(each) if is_inlined_cast(each) else [each])]
-            if at_once := [each for each in readers if is_fusible(each) and each not in self.later]:
+            if at_once := [each for each in readers if is_fusible(each) and not self.descendants.is_later(each)]:
                 added[at_once[0]] += bytes_of(node) * (2 if at_once == readers else 1)
             if is_read_in_part(node):  # We would store all of it, and need its gradient, mostly zeros, in memory.
                 added[min(node.users)] += bytes_of(node)
@@ -249,7 +221,7 @@ class Neighbourhood:
     def obstacle(self) -> Stop:
         """Names the op that keeps the norm out, where no region is worthwhile."""
         if not self.placeable_regions:
-            blocker = self.blocker or self.norm.root
+            blocker = self.descendants.blocker or self.norm.root
             return Stop(name_of(blocker), obstacle_in(blocker) or "it needs a part of the norm before the rest can run")
         added = self.added_traffic(min(self.placeable_regions[::-1], key=self.excess_traffic))
         neighbour = self.first_obstacle(max(added, key=added.__getitem__))

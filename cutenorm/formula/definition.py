@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .dtypes import QUANT_BLOCK, holds_exactly
 from .graph import Node, ancestors, number, operand, substituted
 from .steps import expanded
-from .windows import Windows, tensor_count
+from .windows import WindowMap, tensor_count
 
 # What an output holds: a value for each element, for each row, for each block of its columns, or one in all.
 EXTENTS = ("element", "row", "block", "one")
@@ -51,7 +51,7 @@ class Formula:
     is_gradient: bool = False  # It runs in the backward kernel, the one that can sum outputs over rows.
     # With it, a row is one of that many groups of a sample's channels, with all of their pixels.
     groups: int | None = None
-    windows: Windows | None = None  # Without them, each operand and each output is a tensor of its own.
+    windows: WindowMap | None = None  # Without them, each operand and each output is a tensor of its own.
 
     @cached_property
     def nodes(self) -> list[Node]:

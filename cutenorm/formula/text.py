@@ -13,7 +13,7 @@ from .dtypes import BLOCK_SIZES, CODE_MAX, E4M3, E8M0, FLOATS, FP4, INDICES, MAS
 from .graph import Broadcast, Node, literal, node, number, operand
 from .pairing import Pairing
 from .steps import STEPS, Step
-from .windows import Cut, Window, Windows, overlap, tensor_count
+from .windows import Cut, Window, WindowMap, overlap, tensor_count
 
 VERSION = 1
 # Far above what `fuse` takes, since derived gradients are longer than their formulas.
@@ -192,7 +192,7 @@ def read_window(tensor: Any, cuts: Sequence[Sequence[Any]]) -> Window:
 
 def with_checked_windows(formula: Formula, given: dict[str, Any]) -> Formula:
     """Checks that no window leaves its tensor or meets another, because kernels make addresses from them."""
-    windows = Windows(**{key: tuple(read_window(*each) for each in listed) for key, listed in given.items()})
+    windows = WindowMap(**{key: tuple(read_window(*each) for each in listed) for key, listed in given.items()})
     for side, ports in zip(windows, (formula.operands, formula.outputs), strict=False):
         is_numbered = {each.tensor for each in side} == set(range(tensor_count(side)))
         require(len(side) == len(ports) and is_numbered, "its windows are not those of its operands and outputs")

@@ -24,7 +24,7 @@ class Window(NamedTuple):
     cuts: Cuts = ()
 
 
-class Windows(NamedTuple):
+class WindowMap(NamedTuple):
     operands: tuple[Window, ...]
     outputs: tuple[Window, ...]
     # In each of these results, what lies outside the cuts repeats the nearest entry inside them.
@@ -89,7 +89,7 @@ def edge_copies(inside: Cuts) -> Iterator[tuple[Cuts, Cuts]]:
                 yield (*outer, cut._replace(start=edge, stop=edge + 1)), (*outer, cut._replace(start=start, stop=stop))
 
 
-def gaps_of(windows: Windows, result: int) -> list[Cuts]:
+def gaps_of(windows: WindowMap, result: int) -> list[Cuts]:
     """Returns the boxes of a result that are zero."""
     repeated = [box for each in windows.repeats if each.tensor == result for box in uncovered([each.cuts])]
     return list(uncovered([*(each.cuts for each in windows.outputs if each.tensor == result), *repeated]))

@@ -11,7 +11,7 @@ from ..formula.text import to_text
 from ..formula.windows import (
     Cuts,
     Window,
-    Windows,
+    WindowMap,
     edge_copies,
     first_of_each,
     gaps_of,
@@ -40,7 +40,7 @@ class WindowedEvaluation(Evaluation):
     def __init__(self, request: Request, checks_overlap: bool) -> None:
         super().__init__(request, checks_overlap)
         assert self.formula.windows
-        self.windows: Windows = self.formula.windows
+        self.windows: WindowMap = self.formula.windows
         self.plain = Evaluation(request._replace(formula=to_text(without_windows(self.formula))), checks_overlap)
         self.first_operands, self.first_outputs = map(first_of_each, self.windows[:2])
         self.input_names = [self.input_names[index] for index in self.first_operands]

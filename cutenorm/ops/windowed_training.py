@@ -15,7 +15,7 @@ from ..formula.analysis import picks
 from ..formula.definition import Formula
 from ..formula.gradient import BackwardPass, Derivation, derive, unused_name
 from ..formula.graph import Broadcast, Node, operand, substituted
-from ..formula.windows import Cuts, Window, Windows, tensor_count, view_of, window_shape
+from ..formula.windows import Cuts, Window, WindowMap, tensor_count, view_of, window_shape
 from .evaluation import Evaluation
 from .training import GradientCall, InputKind, Training, picker, refuse_table_gradients, spans_of
 from .windowed import without_windows
@@ -27,7 +27,7 @@ def renumbered(windows: Sequence[Window]) -> tuple[tuple[Window, ...], list[int]
     return tuple(Window(tensors.index(tensor), cuts) for tensor, cuts in windows), tensors
 
 
-def with_windows(formula: Formula, windows: Windows) -> Formula:
+def with_windows(formula: Formula, windows: WindowMap) -> Formula:
     is_plain = all(side == tuple(map(Window, range(len(side)))) for side in windows[:2])
     return formula if is_plain else replace(formula, windows=windows)
 
@@ -55,7 +55,7 @@ class WindowedTraining(Training):
     def __init__(self, operation: Evaluation, kinds: Sequence[InputKind]) -> None:
         formula, self.request, self.passes = operation.formula, operation.request, {}
         plain = without_windows(formula) if formula.windows else formula
-        reads, writes, self.repeats = formula.windows or Windows(
+        reads, writes, self.repeats = formula.windows or WindowMap(
             *(tuple(map(Window, range(len(side)))) for side in (formula.operands, formula.outputs))
         )
         self.sources = dict(zip(plain.operands, reads, strict=True))
@@ -82,7 +82,7 @@ class WindowedTraining(Training):
         self.constants = [result for result in range(self.outputs) if result not in live]
         forward = self.with_picks(self.derivation.forward, formula.operands)
         forward = replace(forward, outputs=(*formula.outputs, *forward.outputs[len(writes) :]))
-        forward = with_windows(forward, Windows(reads, self.writes, self.repeats))
+        forward = with_windows(forward, WindowMap(reads, self.writes, self.repeats))
         self.forward = self.operation_for(forward, self.request.dependent_launch)
 
         # Each operand and output of the derivation, as a window of the inputs and then the results.
@@ -140,7 +140,7 @@ class WindowedTraining(Training):
         # The gradient of a window lies in that of its input. Any other output is a result of its own.
         owners = [homes[derived.results.index(len(known) + index)] for index in range(len(derived.formula.outputs))]
         made, _ = renumbered([each if each.cuts else Window(-1 - index) for index, each in enumerate(owners)])
-        formula = with_windows(self.with_picks(derived.formula, list(present)), Windows(read_windows, made))
+        formula = with_windows(self.with_picks(derived.formula, list(present)), WindowMap(read_windows, made))
         return self.operation_for(formula), tensors, made
 
     def gradients_from(

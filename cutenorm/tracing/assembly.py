@@ -14,7 +14,7 @@ from ..formula.definition import Formula, Output
 from ..formula.dtypes import dtype_name
 from ..formula.graph import Node, ancestors, substituted
 from ..formula.text import to_text
-from ..formula.windows import Cuts, Window, Windows, window_shape
+from ..formula.windows import Cuts, Window, WindowMap, window_shape
 from .aten import mean_of
 from .errors import (
     MOST_NORMS,
@@ -26,8 +26,8 @@ from .errors import (
     Unfollowed,
     check_limit,
 )
-from .operands import Operands, cuts_with_rows_last, rows_last
-from .placing import Result, has_rows, placed
+from .operands import OperandList, cuts_with_rows_last, rows_last
+from .placing import Placement, has_rows, placed
 from .proxies import Proxy, watched_in
 from .recogniser import Recogniser, count_norms
 from .tensor_meta import DynamicAxes
@@ -64,12 +64,12 @@ class OutputTile(NamedTuple):
 class Assembly:
     def __init__(self, recogniser: Recogniser, names: Sequence[str], dynamic: DynamicAxes) -> None:
         self.recogniser, self.leaves, self.dynamic = recogniser, recogniser.leaves, dynamic
-        self.operands = Operands(self.leaves, names)
+        self.operands = OperandList(self.leaves, names)
 
     def rows_last(self, tensor: Tensor) -> Tensor:
         return take_views(tensor, rows_last(self.leaves, tensor.dim()))
 
-    def tiles(self, results: Sequence[Result]) -> list[OutputTile]:
+    def tiles(self, results: Sequence[Placement]) -> list[OutputTile]:
         found = []
         for number, result in enumerate(results):
             whole = result.stored.shape if result.stored else self.rows_last(result.tensor).shape
@@ -111,7 +111,7 @@ class Assembly:
             )
         return [key for keys in used for key in keys], tuple(whole[0] for _ in used)
 
-    def output(self, result: Result, tile: OutputTile, full: torch.Size) -> Output:
+    def output(self, result: Placement, tile: OutputTile, full: torch.Size) -> Output:
         name, moved = f"result {result.index}", self.rows_last(result.tensor)
         order = tuple(sorted(range(moved.dim()), key=lambda axis: -moved.stride()[axis]))
         if result.stored and result.stored.shape == full and not tile.cuts:
@@ -128,7 +128,7 @@ class Assembly:
         name = f"{name} from {', '.join(str(cut.start) for cut in tile.cuts)} on" if tile.cuts else name
         return Output(name, tile.node, dtype_name(moved.dtype), "element" if tile.shape == full else "row", order=order)
 
-    def outputs_of(self, part: Sequence[OutputTile], results: Sequence[Result]) -> tuple[list[Output], torch.Size]:
+    def outputs_of(self, part: Sequence[OutputTile], results: Sequence[Placement]) -> tuple[list[Output], torch.Size]:
         """Returns one part's outputs, and the shape of its elements."""
         roots, sizes = [each.node for each in part], set(self.recogniser.reduced_sizes)
         if self.leaves.groups:
@@ -153,7 +153,7 @@ class Assembly:
         )
         return outputs, full
 
-    def formula(self, results: Sequence[Result]) -> tuple[Formula, list[Source], tuple[int, ...]]:
+    def formula(self, results: Sequence[Placement]) -> tuple[Formula, list[Source], tuple[int, ...]]:
         """Returns the formula, where its tensors come from, and Program.masks."""
         tiles, outputs = self.tiles(results), dict[OutputTile, Output]()
         parts = self.parts(tiles)
@@ -167,7 +167,7 @@ class Assembly:
         insides = [
             Window(number, cuts_with_rows_last(self.leaves, each.mosaic.inside)) for number, each in enumerate(results)
         ]
-        windows = Windows(
+        windows = WindowMap(
             tuple(reads), tuple(Window(*each[:2]) for each in tiles), tuple(each for each in insides if each.cuts)
         )
         formula = Formula(

@@ -38,7 +38,7 @@ def cuts_with_rows_last(leaves: Leaves, cuts: Cuts) -> Cuts:
     return tuple(sorted(cut._replace(axis=-1 if cut.axis == row else cut.axis - (cut.axis > row)) for cut in cuts))
 
 
-class Operands:
+class OperandList:
     """Collects the operands of all parts. Each part has its own, even where two read the same tensor."""
 
     def __init__(self, leaves: Leaves, names: Sequence[str]) -> None:

@@ -26,7 +26,7 @@ class Reframing(NamedTuple):
 
 
 @dataclass
-class Result:
+class Placement:
     index: int  # This is its position among the function's results.
     node: Node
     tensor: Tensor  # The kernel writes this view of the result.
@@ -43,7 +43,7 @@ def has_rows(root: Node) -> bool:
     return any(each.reduces or each.op == "rotate" for each in ancestors(steps.expanded([root])))
 
 
-def reframe(leaves: Leaves, result: Result, reframing: Reframing) -> None:
+def reframe(leaves: Leaves, result: Placement, reframing: Reframing) -> None:
     """Computes a result in the shape in which later steps saw its tensors, if it can be."""
     traced = reframing.traced
     if result.stored or result.shape != traced.base.shape or reframing.leaves.isdisjoint(ancestors([result.node])):
@@ -70,11 +70,11 @@ def unrolled(leaves: Leaves, tile: Tile, shape: tuple[int, ...], rows: Sequence[
 
 def placed(
     leaves: Leaves, computed: Sequence[tuple[int, Intermediate]], reframings: Sequence[Reframing]
-) -> list[Result]:
+) -> list[Placement]:
     results = []
     for index, traced in computed:
         assert traced.node
-        results.append(Result(index, *widened(leaves, traced.node, traced.base), traced.stored))
+        results.append(Placement(index, *widened(leaves, traced.node, traced.base), traced.stored))
     for reframing in reframings:
         if len({each.shape[:-1] for each in results}) > 1:
             for each in results:

@@ -248,3 +248,25 @@ def test_explain_names_what_keeps_a_norm_out(function, op, reason):
 def test_explain_refuses_what_it_cannot_call():
     with pytest.raises(TypeError, match="model must be"):
         cutenorm.explain(3)
+
+
+def test_a_warm_cache_skips_the_pass_and_still_follows_eps_and_the_width(device, monkeypatch):
+    runs = []
+    monkeypatch.setattr(inductor_pass, "log_entries", runs.append)
+
+    def block(x, eps):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
+
+    def check(width, eps, dynamic):
+        torch.compiler.reset()
+        compiled = torch.compile(block, backend="cutenorm", dynamic=dynamic)
+        for x, own in (
+            (torch.randn(5, width, device=device), eps),
+            (torch.randn(5, width + 8, device=device), 3 * eps),
+        ):
+            torch.testing.assert_close(compiled(x, own), block(x, own))
+        return len(runs)
+
+    assert check(64, 0.3, False) == check(64, 0.3, False)
+    for width, eps in ((64, 0.3), (72, 0.3), (64, 0.7)):
+        check(width, eps, True)
