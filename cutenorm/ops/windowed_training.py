@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..formula.analysis import picks
@@ -16,9 +17,13 @@ from ..formula.definition import Formula
 from ..formula.gradient import BackwardPass, Derivation, derive, unused_name
 from ..formula.graph import Broadcast, Node, operand, substituted
 from ..formula.windows import Cuts, Window, WindowMap, tensor_count, view_of, window_shape
+from .checks import holds
 from .evaluation import Evaluation
 from .training import GradientCall, InputKind, Training, picker, refuse_table_gradients, spans_of
 from .windowed import without_windows
+
+# Up to here, a product with a one-hot matrix adds up a 16-bit table's gradient. A scatter would queue for its few rows.
+FEW_TABLE_ROWS = 64
 
 
 def renumbered(windows: Sequence[Window]) -> tuple[tuple[Window, ...], list[int]]:
@@ -47,8 +52,10 @@ def scattered(gradient: Tensor, table: Tensor, index: Tensor) -> Tensor:
     rows, shape = len(table), (*index.shape[:-1], gradient.shape[-1])
     index = index.where((index >= -rows) & (index < rows), -rows - 1).flatten().long()
     index = index.where(index >= 0, index + rows)
-    total = gradient.new_zeros(rows + 1, shape[-1])
-    return total.index_put((index,), gradient.sum_to_size(shape).reshape(-1, shape[-1]), accumulate=True)[:rows]
+    terms = gradient.sum_to_size(shape).reshape(-1, shape[-1])
+    if gradient.element_size() == 2 and holds(rows <= FEW_TABLE_ROWS, if_unknown=False):
+        return (index == torch.arange(rows, device=index.device)[:, None]).to(terms.dtype) @ terms
+    return gradient.new_zeros(rows + 1, shape[-1]).index_put((index,), terms, accumulate=True)[:rows]
 
 
 class WindowedTraining(Training):

@@ -110,7 +110,7 @@ class FusedFunction(StandsIn):
 def fuse(function: Function) -> Function:
     """Returns a function that computes what `function` does, with eager torch's roundings, in one kernel.
 
-    `function` is plain torch code with one or two norms and pointwise steps around them. It is traced at the first
+    `function` is plain torch code with up to three norms and the steps around them. It is traced at the first
     call, which raises FusionError if it holds any other op. If its Python has an effect, or reads something that cannot
     be checked at each call, it runs unfused with one warning.
     """
