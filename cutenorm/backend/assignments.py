@@ -116,3 +116,5 @@ def join_assignments(graph: Graph) -> None:
         for node in (result, *result.all_input_nodes[:1]) if is_view(result) else (result,):
             with example.fake_mode:
                 node.meta["example_value"] = example if node is result else example.view(value_of(node).shape)
+        if not target.users and facts(target).ops == ("empty_like",):  # It would count as a reader of its argument.
+            graph.erase_node(target)

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from .assignments import join_assignments
 from .editing import compute_example, insert_before
 from .examples import is_ever_written, is_tensor, value_of
-from .graph_nodes import facts, is_barrier, is_inlined_cast, is_view, readers_of
+from .graph_nodes import OURS, facts, is_barrier, is_inlined_cast, is_view, readers_of
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 TRANSPOSED_CONVOLUTIONS = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
@@ -144,6 +144,23 @@ def repeat_for_group_norm(total: Node) -> None:
             node = node.next
         if node is norm:
             norm.replace_input_with(total, insert_before(norm, operator.add, *total.args, trains=False))
+
+
+def merge_complex_views(graph: Graph) -> None:
+    """Merges the equal views that a model's layers and their fused regions take of a complex table.
+
+    Inductor calls torch for each view of a complex tensor, and counts it as memory that is never freed. It then keeps
+    idle buffers, in the belief that the peak comes later.
+    """
+    views: dict[tuple[Any, str], Node] = {}
+    for node in [each for each in graph.nodes if is_view(each) or each.meta.get(OURS) == "view"]:
+        table = value_of(base := node.args[0])
+        is_table = is_tensor(base) and table.is_complex() and not table.requires_grad and not is_ever_written(base)
+        if (is_table or base in views.values()) and all(user.op != "output" for user in node.users):
+            first = views.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
 
 
 def prepare(graph: Graph) -> None:
