@@ -37,7 +37,7 @@ WAYS = {
     "patched, Inductor": (True, "inductor"),
 }
 RIVALS = {"patched": "eager", "backend": "Inductor", "patched, Inductor": "Inductor"}
-FEWEST_TURNS, TURN_US = 20, 15e3
+FEWEST_TURNS, TURN_US, MOST_SECONDS = 20, 15e3, 20.0
 LARGEST_ERROR = 0.005  # of each ratio, so that a difference of 2% is four times that
 PRODUCTS = re.compile(r"gemm|nvjet|cutlass(?!.*cutenorm)|xmma|cudnn|conv(?!ert)|flash|fmha|sdpa|wgrad|dgrad", re.I)
 TITLES = {
@@ -79,7 +79,7 @@ def warm_time(step: Step, count: int) -> float:
     return wall_time(step, count)
 
 
-def wall_times(steps: dict[str, Step], most_us: float) -> list[Turn]:
+def wall_times(steps: dict[str, Step], most_us: float = 1e6 * MOST_SECONDS) -> list[Turn]:
     """The ways take turns. Each goes on, with its rival, until its ratio is certain enough or the time is up."""
     # A way takes its rival's count, since steps in a row share one wait for the GPU and so each reads shorter.
     rivals = {name: max(1, round(TURN_US / wall_time(step, 1))) for name, step in steps.items() if name not in RIVALS}
@@ -211,7 +211,7 @@ def main() -> None:
     parser.add_argument("--kernels", action="store_true", help="list the longest kernels beside the products")
     parser.add_argument("--output", type=Path, help="a folder for the JSON; a full run goes to perf/results")
     parser.add_argument("--compiled", action="store_true", help="time only Inductor and the backend")
-    parser.add_argument("--seconds", type=float, default=20.0, help="the most time for one model's turns")
+    parser.add_argument("--seconds", type=float, default=MOST_SECONDS, help="the most time for one model's turns")
     parser.add_argument("--at-once", type=int, default=13, help="how many models share the GPU's memory")
     arguments = parser.parse_args()
     ways = ["Inductor", "backend"] if arguments.compiled else list(WAYS)

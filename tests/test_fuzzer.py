@@ -5,7 +5,7 @@ import torch
 
 from cutenorm.launch import unrolled
 from cutenorm.ops import cpu
-from scripts import fuzz
+from scripts import fuzz, fuzz_shapes
 from scripts.seeded_calls import SeededCall, draw
 
 from .helpers import long_except
@@ -44,3 +44,10 @@ def test_it_notices_a_wrong_value_and_a_stray_write(monkeypatch, message, fault)
 def test_it_notices_a_write_past_an_output():
     with pytest.raises(AssertionError, match="a stray write"), fuzz.guarded_allocations():
         unrolled.empty_strided_cuda((4,), (1,), torch.float32).as_strided((5,), (1,)).zero_()
+
+
+@pytest.mark.parametrize("way", ["fuse", "pass"])
+@pytest.mark.parametrize("first", long_except([0], range(0, 18, 6)))
+def test_random_programs_that_join_slice_and_pad(device, way, first):
+    verdicts = [fuzz_shapes.run_seed(seed, way, device) for seed in range(first, first + 6)]
+    assert "taken" in verdicts

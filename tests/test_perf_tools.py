@@ -112,7 +112,7 @@ def test_a_way_takes_as_many_steps_a_turn_as_its_rival(monkeypatch):
 def test_a_model_that_fails_is_named_and_fails_the_run(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("sys.argv", ["models", "--match", "^BERT", "--output", str(tmp_path)])
     monkeypatch.setattr(results, "require_gpu", lambda: None)
-    monkeypatch.setattr(models, "prepare", lambda name, verbose: 1 / 0)
+    monkeypatch.setattr(models, "prepare", lambda *arguments: 1 / 0)
     with ThreadPoolExecutor() as pool, pytest.raises(SystemExit, match="Not measured: BERT"):
         monkeypatch.setattr(models, "workers", lambda count: nullcontext(pool.submit))
         models.main()

@@ -20,7 +20,7 @@ from .dry_run import dry_run
 from .examples import aliases, is_ever_written, tensors_of, value_of
 from .graph_nodes import facts, is_barrier, name_of, obstacle_in, readers_of, source_of
 from .norms import Norm, norms_in, rotations_in
-from .preparation import merge_complex_views, prepare
+from .preparation import merge_equal_views, prepare
 from .regions import Neighbourhood, Region
 from .replay import RefusedStep, Replay
 from .report import Outcome, Stop, module_name
@@ -197,7 +197,7 @@ def fuse_norms(graph: Graph, devices: tuple[str, ...], name_for: Callable[[Node]
     entries = Fuser(
         graph, norms + [each for each in rotations_in(graph) if is_on_device(each.root)], name_for
     ).fuse_all()
-    merge_complex_views(graph)
+    merge_equal_views(graph)
     graph.lint()
     return entries
 

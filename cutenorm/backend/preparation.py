@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .assignments import join_assignments
 from .editing import compute_example, insert_before
-from .examples import is_ever_written, is_tensor, value_of
+from .examples import is_ever_written, is_tensor, tensors_of, value_of
 from .graph_nodes import OURS, facts, is_barrier, is_inlined_cast, is_view, readers_of
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -146,26 +146,32 @@ def repeat_for_group_norm(total: Node) -> None:
             norm.replace_input_with(total, insert_before(norm, operator.add, *total.args, trains=False))
 
 
-def merge_complex_views(graph: Graph) -> None:
-    """Merges the equal views that a model's layers and their fused regions take of a complex table.
+def merge_equal_views(graph: Graph) -> None:
+    """Merges the equal views of each constant, such as a rotation's table.
 
-    Inductor calls torch for each view of a complex tensor, and counts it as memory that is never freed. It then keeps
-    idle buffers, in the belief that the peak comes later.
+    Two that are spelled out separately would look like two tables. And Inductor counts each view of a complex tensor as
+    memory that is never freed, after which it keeps idle buffers in the belief that the peak comes later.
     """
     views: dict[tuple[Any, str], Node] = {}
+    constants = set[Any]()  # Our own views have no examples to ask.
     for node in [each for each in graph.nodes if is_view(each) or each.meta.get(OURS) == "view"]:
-        table = value_of(base := node.args[0])
-        is_table = is_tensor(base) and table.is_complex() and not table.requires_grad and not is_ever_written(base)
-        if (is_table or base in views.values()) and all(user.op != "output" for user in node.users):
-            first = views.setdefault((node.target, repr((node.args, node.kwargs))), node)
+        base, own = node.args[0], tensors_of(node)
+        is_constant = is_tensor(base) and not any(each.requires_grad for each in (value_of(base), *own))
+        if (base in constants or is_constant) and not is_ever_written(base) and not is_returned(node):
+            constants.add(first := views.setdefault((node.target, repr((node.args, node.kwargs))), node))
             if first is not node:
                 node.replace_all_uses_with(first)
                 graph.erase_node(node)
 
 
+def is_returned(node: Node) -> bool:
+    return any(each.op == "output" for each in node.users)
+
+
 def prepare(graph: Graph) -> None:
     fold_sizes(graph)
     drop_idle_steps(graph)
+    merge_equal_views(graph)
     join_assignments(graph)
     show_autocasts_casts(graph)
     merge_equal_casts(graph)

@@ -87,6 +87,11 @@ def is_read_in_part(node: Node) -> bool:
     return all(map(is_view, node.users)) and 2 * sum(map(elements_of, node.users)) < elements_of(node)
 
 
+def may_be_last(node: Node) -> bool:
+    """Tests for a node that computes something, or that turns a complex product into the reals that a kernel stores."""
+    return not is_view(node) or facts(node).ops == ("view_as_real",)
+
+
 def trimmed(nodes: Iterable[Node]) -> Region:
     """Returns a region of these nodes without the views at its edges, which cost nothing where they are."""
     kept: dict[Node, None] = {}
@@ -94,7 +99,7 @@ def trimmed(nodes: Iterable[Node]) -> Region:
         if not is_view(node) or node.args[0] in kept:
             kept[node] = None
     for node in reversed(list(kept)):
-        if is_view(node) and not any(user in kept for user in node.users):
+        if not may_be_last(node) and not any(user in kept for user in node.users):
             del kept[node]
     return Region(tuple(kept))
 
@@ -152,7 +157,7 @@ class Neighbourhood:
     def regions(self) -> Iterator[Region]:
         sources = sorted(self.with_sources(self.after).difference(self.after))
         firsts = [node for node in sources if self.is_large(node) and not is_view(node)][-MOST_BEFORE:]
-        counts = [index + 1 for index, node in enumerate(self.after) if self.is_large(node) and not is_view(node)]
+        counts = [index + 1 for index, node in enumerate(self.after) if self.is_large(node) and may_be_last(node)]
         for count, first in product(counts, [*firsts, self.after[-1].next]):
             yield self.with_shared_views(trimmed(self.with_sources(self.after[:count], first)))
 

@@ -39,11 +39,15 @@ def with_windows(formula: Formula, windows: WindowMap) -> Formula:
 
 def folded(gradient: Tensor, inside: Cuts) -> Tensor:
     """Adds the gradients of repeated entries to those of the edges that they repeat."""
-    total = gradient.clone()
-    for axis, start, stop, size, _ in inside:
-        for edge, first, count in ((start, 0, start), (stop - 1, stop, size - stop)):
-            if count:
-                total.narrow(axis, edge, 1).add_(total.narrow(axis, first, count).sum(axis, keepdim=True))
+    total = torch.empty_like(gradient)  # No kernel reads what lies outside.
+    view_of(total, inside[:1]).copy_(view_of(gradient, inside[:1]))
+    for count, (axis, start, stop, size, _) in enumerate(inside):
+        source, target = (view_of(each, inside[:count]) for each in (total if count else gradient, total))
+        for edge, first, length in ((start, 0, start), (stop - 1, stop, size - stop)):
+            repeated = source.narrow(axis, first, length)
+            # torch's sum over so short an axis takes up to four times as long as the adds.
+            for term in [repeated.sum(axis)] if length > 2 else [repeated.select(axis, at) for at in range(length)]:
+                target.select(axis, edge).add_(term)
     return total
 
 

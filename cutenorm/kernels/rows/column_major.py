@@ -30,6 +30,7 @@ from .copies import ScalarCopy
 
 Lines = list[list[Index]]  # Each line is a list of words.
 RowAt = Callable[[Index], Row]
+NARROW_PATCHES = 4
 
 
 class Patch(NamedTuple):
@@ -135,7 +136,9 @@ class ColumnMajorCopy(StridedCopy):
         return [self.load_column(guard, staged if self.stage_bytes else address) for (guard, address), staged in pairs]
 
     def fill(self, row_at: RowAt) -> None:
-        for patches in self.patches(row_at, self.tiling.patches if isinstance(self.tiling, ForwardTiling) else 1):
+        at_once = self.tiling.patches if isinstance(self.tiling, ForwardTiling) else 1
+        # A patch of single elements is too little to have in flight, and cp.async cannot fetch it ahead.
+        for patches in self.patches(row_at, NARROW_PATCHES if self.run * self.itemsize < 4 else at_once):
             loaded = [self.load_patch(patch) for patch in patches]
             for patch, columns in zip(patches, loaded, strict=True):
                 lines = [elements(column.load()) for column in columns]

@@ -1,0 +1,100 @@
+"""The pass on norms whose neighbours join, pad, sum a short axis or assign to slices, and on whole tiny models."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from perf.model_blocks import rotate_half
+from scripts import sweep_models
+from scripts.tiny_models import TINY_MODELS
+
+from ..helpers import FP32, long_except, randn
+from ..tracing.test_wide_formulas import SHAPES, assert_near, case, rms, with_gradients
+from .test_backend import fusing_backend
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+# The pass gives each of these norms a launch, since the two share no tensor.
+LAUNCHES = {"two_widths": 2}
+
+
+def compiled(function, formulas):
+    return torch.compile(function, backend=fusing_backend(formulas), fullgraph=True)
+
+
+@pytest.mark.parametrize("name", long_except(["joined_rope", "cached_pad", "experts", "lone_rope"], SHAPES))
+def test_each_of_the_races_model_blocks_is_taken(device, name):
+    function, tensors = case(name, device, FP32)
+    with torch.no_grad():
+        actual, wanted = compiled(function, formulas := [])(*tensors), function(*tensors)
+    torch.testing.assert_close(actual, wanted, rtol=1e-4, atol=1e-4)
+    assert len(formulas) == LAUNCHES.get(name, 1)
+
+
+def filled(x, cos, sin):
+    n = rms(x)
+    first, second = n.unflatten(-1, (-1, 2)).unbind(-1)
+    out = torch.empty_like(n)
+    out[..., 0::2] = first * cos[..., 0::2] - second * sin[..., 1::2]
+    out[..., 1::2] = first * sin[..., 1::2] + second * cos[..., 0::2]
+    return out.type_as(n)
+
+
+def later_rows_replaced(x, cos, sin):
+    n = F.layer_norm(x, x.shape[-1:])
+    n[:, 3:] = n[:, 3:] * cos[3:] + rotate_half(n[:, 3:]) * sin[3:]
+    return n
+
+
+@pytest.mark.parametrize("function", [filled, later_rows_replaced])
+def test_a_rotation_by_assignments_is_one_launch_with_one_result(device, function):
+    x = randn(2, 9, 4, 32, device=device, dtype=FP32, grad=True)
+    tensors = [x, *randn(2, 9, 1, 32, device=device, dtype=FP32)]
+    actual = with_gradients(compiled(function, formulas := []), tensors)
+    assert_near(actual, with_gradients(function, tensors), 1e-5)
+    assert [formula.result_count for formula in formulas] == [1]
+
+
+def test_an_assignment_that_a_view_can_see_stays_in_place():
+    def function(x, cos, sin):
+        n = rms(x)
+        seen = n[:, 2:5]
+        n[:, 3:] = n[:, 3:] * cos[3:] + rotate_half(n[:, 3:]) * sin[3:]
+        return n * 2, seen * 2
+
+    tensors = [randn(2, 9, 4, 32, device="cpu", dtype=FP32), *randn(2, 9, 1, 32, device="cpu", dtype=FP32)]
+    torch.testing.assert_close(compiled(function, [])(*tensors), function(*tensors))
+
+
+def test_all_layers_share_the_views_of_a_complex_table():
+    def layers(x, weight, table):
+        for _ in range(3):
+            pairs = torch.view_as_complex(rms(x @ weight).unflatten(-1, (-1, 2)))
+            x = torch.view_as_real(pairs * table.unsqueeze(1)).flatten(-2)
+        return x
+
+    def backend(module, examples):
+        graphs.append(module.graph)
+        return fusing_backend(formulas)(module, examples)
+
+    graphs, formulas = [], []
+    tensors = torch.randn(9, 4, 32), torch.randn(32, 32), torch.randn(9, 16, dtype=torch.complex64)
+    assert_near([torch.compile(layers, backend=backend)(*tensors)], [layers(*tensors)], 1e-5)
+    assert len(formulas) == 3 and sum("view_as_real" in str(node.target) for node in graphs[0].nodes) == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", sweep_models.MODES)
+def test_a_tiny_model_in_each_mode_of_the_sweep(device, mode):
+    trial = sweep_models.run_trial("qwen3", mode, device, "aot_eager")
+    assert not trial.problem and sum(bool(each.ops) for each in trial.counted) >= 0.8 * len(trial.counted) > 0
+
+
+def test_the_sweep_notices_a_wrong_result(monkeypatch):
+    def with_a_fault(module, devices):
+        module.graph.find_nodes(op="call_function", target=torch.rsqrt)[-1].target = torch.sqrt
+        module.recompile()
+        return []
+
+    monkeypatch.setattr(sweep_models, "fuse_module", with_a_fault)
+    assert len(TINY_MODELS) >= 40
+    assert "output is off" in sweep_models.run_trial("llama", "inference", "cpu", "eager").problem
