@@ -273,3 +273,8 @@ def written_arguments(op: Any, named: dict[str, Any]) -> list[Any]:
 def has_effects(op: Any) -> bool:
     """Tests whether an op does more than its schema says, as a collective or a print does."""
     return "c10d" in op.namespace or required("torch._higher_order_ops.effects:_get_effect")(op) is not None
+
+
+# These collectives return new tensors, so compilers can trace them. They name their process group by a string.
+collectives: Any = torch.ops._c10d_functional
+process_group_named = required("torch.distributed.distributed_c10d:_resolve_process_group")

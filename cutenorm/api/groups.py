@@ -9,6 +9,7 @@ from torch import Tensor
 from ..formula.definition import Output
 from ..formula.dtypes import dtype_name
 from ..formula.steps import ACTIVATIONS
+from ..ops.across_ranks import Group, call_across
 from ..ops.calls import call
 from ..ops.checks import ShapeError, check_choice, check_tensors, float_dtypes, whole_number
 from ..ops.evaluation import Request
@@ -55,11 +56,14 @@ def describe_groups(options: GroupOptions, given: Sequence[Any]) -> Request:
 def group_norm(
     x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
     activation: str | None = None, pre_bias: Tensor | None = None, weight_offset: float = 0.0,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None, group: Group = None,
 ) -> Tensor:  # fmt: skip
     """y = activation(n * (weight + weight_offset) + bias), where n is LayerNorm of x + pre_bias over each group.
 
-    x is (N, C, ...) in any memory format, which y keeps. `weight`, `bias` and `pre_bias` are (C,) or (N, C).
+    x is (N, C, ...) in any memory format, which y keeps. `weight`, `bias` and `pre_bias` are (C,) or (N, C). With
+    `group`, a process group, x holds this rank's share of the pixels.
     """
     options = GroupOptions(whole_number("num_groups", num_groups), eps, activation, weight_offset, out_dtype)
-    return call(describe_groups, options, (x, weight, bias, pre_bias))[0]
+    if group is None:
+        return call(describe_groups, options, (x, weight, bias, pre_bias))[0]
+    return call_across([group], describe_groups, options, (x, weight, bias, pre_bias))[0]

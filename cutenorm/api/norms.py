@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.across_ranks import Group, call_across, listed
 from ..ops.calls import call
 from ..ops.checks import ShapeError, check_broadcasts, check_number, check_shape, check_tensors
 from ..ops.dropout import draw_keys
 from ..ops.evaluation import Request
 from .options import TENSORS, Options, describe_norm
+from .shards import LocalCall, has_split_axes
 
 DType = torch.dtype | None
 
@@ -38,8 +40,8 @@ def branch(x: Tensor, x_scale: Tensor | None, dropout_p: float, dim: int = -1) -
 def norm_along(
     dim: int, x: Tensor, *, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, center: bool, eps: float,
     weight_offset: float, round_to: DType, out_dtype: DType, gate_activation: str, gate_first: bool,
-    activation: str | None, returns_sum: bool = False, residual: Tensor | None = None, residual_dtype: DType = None,
-    x_scale: Tensor | None = None, dropout_p: float = 0.0,
+    activation: str | None, group: Group, returns_sum: bool = False, residual: Tensor | None = None,
+    residual_dtype: DType = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
 ) -> Sequence[Tensor]:  # fmt: skip
     """Runs a norm along `dim`, by moving that axis to the end and back.
 
@@ -61,7 +63,9 @@ def norm_along(
     if returns_sum:
         options, tensors = (*options, True, dropout_p), tensors + branch(x, x_scale, dropout_p, dim)
     if type(dim) is int and dim == -1:
-        return call(describe_norm, options, tensors)
+        if group is None:
+            return call(describe_norm, options, tensors)
+        return call_across([group], describe_norm, options, tensors)
     check_tensors(TENSORS, tensors)
     dim, moved = checked_axis(dim, x), []
     for name, tensor in zip(TENSORS, tensors, strict=False):
@@ -72,23 +76,25 @@ def norm_along(
         if tensor is not None and tensor.dim() > 1:
             tensor = tensor[(None,) * (x.dim() - tensor.dim())].movedim(dim, -1)
         moved.append(tensor)
-    return [output.movedim(-1, dim) for output in call(describe_norm, options, moved)]
+    outputs = call_across(listed(group), describe_norm, options, moved)
+    return [output.movedim(-1, dim) for output in outputs]
 
 
 def rmsnorm(
     x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, bias: Tensor | None = None,
     weight_offset: float = 0.0, round_to: DType = None, out_dtype: DType = None, dim: int = -1,
     gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False, activation: str | None = None,
+    group: Group = None,
 ) -> Tensor:  # fmt: skip
     """y = n * (weight + weight_offset) + bias, where n = x / sqrt(mean(x^2) + eps) along `dim`.
 
     `round_to` rounds n before the weight meets it, and `activation` follows the bias. `gate` multiplies y (x, with
-    `gate_first`) by its SiLU or sigmoid.
+    `gate_first`) by its SiLU or sigmoid. With `group`, a process group, x is this rank's shard of `dim`.
     """
     return norm_along(
         dim, x, weight=weight, bias=bias, gate=gate, center=False, eps=eps, weight_offset=weight_offset,
         round_to=round_to, out_dtype=out_dtype, gate_activation=gate_activation, gate_first=gate_first,
-        activation=activation,
+        activation=activation, group=group,
     )[0]  # fmt: skip
 
 
@@ -96,12 +102,13 @@ def layernorm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
     weight_offset: float = 0.0, round_to: DType = None, out_dtype: DType = None, dim: int = -1,
     gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False, activation: str | None = None,
+    group: Group = None,
 ) -> Tensor:  # fmt: skip
     """y = n * (weight + weight_offset) + bias, where n = (x - mean(x)) / sqrt(var(x) + eps) along `dim`."""
     return norm_along(
         dim, x, weight=weight, bias=bias, gate=gate, center=True, eps=eps, weight_offset=weight_offset,
         round_to=round_to, out_dtype=out_dtype, gate_activation=gate_activation, gate_first=gate_first,
-        activation=activation,
+        activation=activation, group=group,
     )[0]  # fmt: skip
 
 
@@ -110,13 +117,14 @@ def add_rmsnorm(
     residual_dtype: DType = None, bias: Tensor | None = None, weight_offset: float = 0.0, round_to: DType = None,
     out_dtype: DType = None, dim: int = -1, gate: Tensor | None = None, gate_activation: str = "silu",
     gate_first: bool = False, activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
+    group: Group = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns (rmsnorm(h), h), where h = residual + dropout(x * x_scale), as it is stored in `residual_dtype`."""
     y, total = norm_along(
         dim, x, weight=weight, bias=bias, gate=gate, center=False, eps=eps, weight_offset=weight_offset,
         round_to=round_to, out_dtype=out_dtype, gate_activation=gate_activation, gate_first=gate_first,
         activation=activation, returns_sum=True, residual=residual, residual_dtype=residual_dtype, x_scale=x_scale,
-        dropout_p=dropout_p,
+        dropout_p=dropout_p, group=group,
     )  # fmt: skip
     return y, total
 
@@ -126,13 +134,14 @@ def add_layernorm(
     residual_dtype: DType = None, weight_offset: float = 0.0, round_to: DType = None, out_dtype: DType = None,
     dim: int = -1, gate: Tensor | None = None, gate_activation: str = "silu", gate_first: bool = False,
     activation: str | None = None, x_scale: Tensor | None = None, dropout_p: float = 0.0,
+    group: Group = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns (layernorm(h), h), where h = residual + dropout(x * x_scale), as it is stored in `residual_dtype`."""
     y, total = norm_along(
         dim, x, weight=weight, bias=bias, gate=gate, center=True, eps=eps, weight_offset=weight_offset,
         round_to=round_to, out_dtype=out_dtype, gate_activation=gate_activation, gate_first=gate_first,
         activation=activation, returns_sum=True, residual=residual, residual_dtype=residual_dtype, x_scale=x_scale,
-        dropout_p=dropout_p,
+        dropout_p=dropout_p, group=group,
     )  # fmt: skip
     return y, total
 
@@ -172,10 +181,21 @@ def norm_over(
     if len(shape) == 1:
         return call(describe_over_last_axis, (shape, keep_strides, options), (x, None, weight, bias, None, None))
     check_normalized_shape(shape, options.names[0], x, weight, bias)
+    if has_split_axes(x, len(shape)) and not options.statistics:
+        return [norm_over_shards(len(shape), x, weight, bias, options)]
     weight, bias = (tensor if tensor is None else tensor.flatten(-len(shape)) for tensor in (weight, bias))
     rows = x.flatten(-len(shape))
     y, *statistics = norm_over(rows.shape[-1:], rows, weight, bias, options, keep_strides)
     return y.unflatten(-1, shape), *(row.unflatten(-1, (1,) * len(shape)) for row in statistics)
+
+
+def norm_over_shards(count: int, x: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options) -> Tensor:
+    """Runs a norm over the last `count` axes of a DTensor, of which some are sharded."""
+    local = LocalCall(x, count)
+    shards = [local.shard(*each) for each in ((options.names[0], x), ("weight", weight), ("bias", bias))]
+    rows, weight, bias = [None if each is None else each.flatten(-count) for each in shards]
+    (y,) = call_across(local.groups, describe_norm, options, (rows, None, weight, bias, None, None))
+    return local.like(x, y.reshape(shards[0].shape))
 
 
 def native_layer_norm(

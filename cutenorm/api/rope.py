@@ -1,5 +1,6 @@
 """`qk_norm_rope`: its arguments, and its formula."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from ..formula.definition import Output
 from ..formula.dtypes import dtype_name
 from ..formula.graph import Node
 from ..formula.pairing import Pairing
+from ..ops.across_ranks import Group, call_across, listed
 from ..ops.calls import call
 from ..ops.checks import (
     ShapeError,
     broadcasts,
     check_choice,
     check_required,
+    check_shape,
     check_tensors,
     concrete,
     float_dtypes,
@@ -24,6 +27,7 @@ from ..ops.checks import (
 )
 from ..ops.evaluation import Request
 from .recipes import Inputs, Order, checked_offset, describe_order, normalised, recipe, weighted
+from .shards import LocalCall, has_split_axes, replicated
 
 OPERANDS = {"q": "element", "k": "element", "q_weight?": "column", "k_weight?": "column"}
 OPERANDS |= {"cos": "table", "sin": "table", "positions?": "index"}
@@ -99,14 +103,14 @@ def qk_norm_rope(
     q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float = 1e-6,
     *, positions: Tensor | None = None, rotary_dim: int | None = None, rotary_offset: int = 0,
     interleaved: bool = False, across_heads: bool = False, center: bool = False, weight_offset: float = 0.0,
-    round_to: torch.dtype | None = None, inplace: bool = False,
+    round_to: torch.dtype | None = None, inplace: bool = False, group: Group = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns n * cos + rotate(n) * sin, for n = rmsnorm(q) * q_weight and likewise for k.
 
     `rotate` turns (a, b) into (-b, a).
 
     q and k are (..., heads, D). The tables' leading axes broadcast against those before the heads, or `positions` picks
-    their rows.
+    their rows. With `across_heads` and `group`, a process group, q and k hold this rank's heads.
     """
     check_required(q=q, k=k, cos=cos, sin=sin)
     check_tensors(("q", "q_weight", "k_weight", "positions"), (q, q_weight, k_weight, positions))
@@ -122,6 +126,48 @@ def qk_norm_rope(
             f"{name} is for tokens of shape {tuple(tokens)}, which must broadcast to the axes before the heads of q, "
             f"{tuple(q.shape)}, and of k, {tuple(k.shape)}"
         )
+    if group is not None and not across_heads:
+        raise ValueError("group needs across_heads=True. A norm of each head needs no other rank's heads.")
+    if across_heads and not inplace and has_uneven_heads(q, k):
+        return rope_on_shards(options, q, k, q_weight, k_weight, cos, sin, positions)
+    given = (q, k, q_weight, k_weight, cos, sin, positions)
+    return rope_on_heads(options, *given, across_heads=across_heads, inplace=inplace, groups=listed(group))
+
+
+def has_uneven_heads(q: Any, k: Any) -> bool:
+    """Tests for DTensors whose heads are sharded alike, and unevenly, so that joining them would gather them."""
+    if not has_split_axes(q, 2) or has_split_axes(q, 1) or not hasattr(k, "placements") or q.placements != k.placements:
+        return False
+    ranks = math.prod([q.device_mesh.size(at) for at, each in enumerate(q.placements) if each.is_shard(q.dim() - 2)])
+    return bool(q.shape[-2] % ranks or k.shape[-2] % ranks)
+
+
+def rope_on_shards(
+    options: RopeOptions, q: Any, k: Any, q_weight: Any, k_weight: Any, cos: Any, sin: Any, positions: Any
+) -> tuple[Tensor, Tensor]:
+    def weight_shard(local: LocalCall, name: str, weight: Any) -> Any:
+        heads = local.x.shape[-2:]
+        if hasattr(weight, "placements") and weight.shape != heads:
+            check_shape(name, weight.shape, "a row of heads", (heads.numel(),))
+            weight = replicated(weight).view(heads)  # Its own shards would not end where the heads do.
+        return local.shard(name, weight)
+
+    for_q, for_k = LocalCall(q, 2), LocalCall(k, 2)
+    shards = [for_q.shard("q", q), for_k.shard("k", k)]
+    shards += [weight_shard(for_q, "q_weight", q_weight), weight_shard(for_k, "k_weight", k_weight)]
+    for name, table in (("cos", cos), ("sin", sin)):
+        for_q.check(name, table)
+        shards.append(for_q.shard(name, table, missing_axes=1) if positions is None else replicated(table).to_local())
+    shards.append(for_q.shard("positions", positions, missing_axes=2))
+    new_q, new_k = rope_on_heads(options, *shards, across_heads=True, inplace=False, groups=for_q.groups)
+    return for_q.like(q, new_q), for_k.like(k, new_k)
+
+
+def rope_on_heads(
+    options: RopeOptions, q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor,
+    sin: Tensor, positions: Tensor | None, *, across_heads: bool, inplace: bool, groups: Sequence[Group],
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Lines the tensors of `qk_norm_rope` up with its rows, and runs it."""
     rows = q, k
     if across_heads:
         (q_rows, q_weight), (k_rows, k_weight) = (
@@ -134,8 +180,8 @@ def qk_norm_rope(
         cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
     else:
         positions = positions[..., None, None]
-    given = (*rows, q_weight, k_weight, cos, sin, positions)
-    new_q, new_k = call(describe_rope, options, (*given, *rows) if inplace else given)
+    given = (*rows, q_weight, k_weight, cos, sin, positions, *(rows if inplace else ()))
+    new_q, new_k = call_across(groups, describe_rope, options, given) if groups else call(describe_rope, options, given)
     if inplace:
         return q, k
     return (new_q.view(q.shape), new_k.view(k.shape)) if across_heads else (new_q, new_k)

@@ -153,7 +153,7 @@ def through_dispatcher(request: Request, tensors: list[Tensor]) -> Sequence[Tens
     return ops._evaluate.default(tensors, *arguments)
 
 
-def gradients(ctx: Any, *incoming: Tensor | None) -> Sequence[Tensor | None]:
+def gradients(ctx: Any, *incoming: Tensor | None, run: Callable[..., Any] = call) -> Sequence[Tensor | None]:
     training: Training = ctx.training
     incoming = incoming[: training.outputs]
     key = (ctx.needs_input_grad, is_grad_enabled(), *map(type, incoming))
@@ -166,7 +166,7 @@ def gradients(ctx: Any, *incoming: Tensor | None) -> Sequence[Tensor | None]:
         if "inplace operation" not in str(error):
             raise
         raise RuntimeError(f"{SAVED_TENSOR_WRITTEN} torch says: {error}") from None
-    outputs = call(already_described, backward.operation, backward.pick_operands(tensors)) if backward.operation else ()
+    outputs = run(already_described, backward.operation, backward.pick_operands(tensors)) if backward.operation else ()
     return backward.pick_gradients((*tensors, *outputs, None))
 
 

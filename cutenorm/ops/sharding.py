@@ -1,4 +1,4 @@
-"""DTensor rules: rows are independent, so a formula can be sharded along any axis but the last.
+"""DTensor rules: rows are independent, so a formula can be sharded along any leading axis with no communication.
 
 Importing DTensor takes about a second, so this module is loaded only once the program has imported it.
 """
@@ -14,7 +14,9 @@ from ..formula.analysis import looked_up
 from ..formula.definition import Formula, Output
 from ..formula.graph import Broadcast
 from ..formula.text import from_text
+from .calls import operation_of
 from .library import REQUEST, library, ops
+from .split_rows import evaluate_split, runs_split
 
 Strategy = tuple[list[Placement | None], list[Placement]]  # of the outputs, and of the operands
 # A sharding rule cannot describe a list of results, so DTensors go through an op with a fixed number of them.
@@ -35,7 +37,14 @@ library.impl("_evaluate_shards", torch.library.fallthrough_kernel, "Autograd")
 
 @torch.library.register_torch_dispatch("cutenorm::_evaluate", DTensor, lib=library)
 def evaluate_dtensors(kind: type, op: Any, types: Any, arguments: Sequence[Any], keywords: Any) -> list[Any]:
-    return [result for result in ops._evaluate_shards.default(*arguments, **keywords) if result is not None]
+    operands, *request = arguments
+    if runs_split(from_text(request[1]), operands):
+        return evaluate_split(operation_of(*request), operands, evaluate_whole_rows)
+    return evaluate_whole_rows(*arguments)
+
+
+def evaluate_whole_rows(*arguments: Any) -> list[Any]:
+    return [result for result in ops._evaluate_shards.default(*arguments) if result is not None]
 
 
 def operand_placement(operand: Any, axis: int, rank: int) -> Placement:

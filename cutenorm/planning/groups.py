@@ -161,9 +161,10 @@ def spread(
         written = [workspace(lists * length * state_pitch(reductions))] if reductions else []
         shared_memory = max(least, each.spread_bytes)
         tensors = [*range(len(spec.operands)), *earlier, *written]
-        launches.append(
-            Launch(device.pick([Variant(each, device.target)]), grid, tensors, {**values, **own}, shared_memory)
-        )
+        # A last pass that only stores statistics visits no pixel.
+        reads = reductions or any(output.extent == "element" for output in each.outputs_of(each.passes[0]))
+        given = {**values, **own, **({} if reads else {"iterations": 0})}
+        launches.append(Launch(device.pick([Variant(each, device.target)]), grid, tensors, given, shared_memory))
         if written and runs:
             shorten = ShortenSpec(STEPS[reductions[0].op].merge == "moments", state_pitch(reductions))
             written.append(workspace(lists * runs * shorten.pitch))

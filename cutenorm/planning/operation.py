@@ -75,14 +75,21 @@ class Operation(ABC):
         """Tests whether a destination may be exactly this input."""
         return False
 
-    def outputs_for(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Checks the call, on real and fake tensors alike, and gives the destinations or new tensors."""
+    def check_devices(self, tensors: Sequence[Tensor]) -> None:
         names, first = [*self.input_names, *self.output_names], tensors[0]
         if len(tensors) not in (len(self.input_names), len(names)):
             raise ValueError(f"the call has {len(tensors)} tensors, but it takes {', '.join(self.input_names)}")
         for name, tensor in zip(names, tensors, strict=False):
             if tensor.device != first.device:
                 raise ValueError(f"{name} is on {tensor.device}, but {names[0]} is on {first.device}")
+
+    def checked(self, tensors: Sequence[Tensor]) -> list[Allocation]:
+        """Checks the call, on real and fake tensors alike, and describes its outputs."""
+        self.check_devices(tensors)
         self.check_dtypes(tensors)
-        allocations = self.allocations([tensor.shape for tensor in tensors], first.dtype)
+        return self.allocations([tensor.shape for tensor in tensors], tensors[0].dtype)
+
+    def outputs_for(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Checks the call, and gives the destinations or new tensors."""
+        allocations = self.checked(tensors)
         return tensors[len(self.input_names) :] or [allocation.new(tensors) for allocation in allocations]

@@ -16,7 +16,7 @@ from ..torch_private import TRACING_TENSORS, matcher
 from .assembly import Program
 from .errors import FusionError, Unfollowed, UnknownOp
 from .guards import GuardWriter
-from .programs import dtensor_type, needs_communication, packed, run_program
+from .programs import dtensor_type, needs_a_gather, packed, run_program
 from .tensor_meta import ATTEMPTS, DynamicAxes, TensorMeta, all_described, described
 from .trace import Trace
 from .watcher import Describe, Watcher
@@ -159,7 +159,7 @@ def describe_plain(options: tuple[Scenario, Objection], tensors: Sequence[Tensor
         or program.container != scenario.container
     ):
         raise NotPlain
-    if needs_communication(program, tensors) or objection(program, tensors):
+    if needs_a_gather(program, tensors) or objection(program, tensors):
         raise NotPlain
     return Request(WHERE_IT_PAYS, program.formula, program.numbers)
 
@@ -183,7 +183,7 @@ class Caller:
         outcome, tensors = self.find((function, arguments, keywords), tensors)
         if isinstance(outcome, Refusal):
             return outcome
-        reason = needs_communication(outcome, tensors) or self.objection(outcome, tensors)
+        reason = needs_a_gather(outcome, tensors) or self.objection(outcome, tensors)
         return Refusal(reason) if reason else run_program(outcome, tensors)
 
     def find(self, given: Call, tensors: list[Tensor] | None) -> tuple[Program | Refusal, list[Tensor]]:

@@ -12,7 +12,9 @@ from ..ops.calls import call
 from ..ops.dropout import draw_keys
 from ..ops.evaluation import WHERE_IT_PAYS, Request
 from .assembly import Program
-from .views import take_views
+from .views import PERMUTATIONS, take_views
+
+SHARD_KEEPING_VIEWS = PERMUTATIONS | {"alias", "detach", "unsqueeze"}
 
 
 def describe_given(options: tuple[str, tuple[float, ...]], tensors: Sequence[Tensor]) -> Request:
@@ -37,21 +39,26 @@ def dtensor_type() -> Any:
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
-def needs_communication(program: Program, tensors: Sequence[Any]) -> str | None:
-    """Objects to DTensors whose rows are not whole on one rank. torch would place those results in its own way."""
-    sharded = dtensor_type()
+def needs_a_gather(program: Program, tensors: Sequence[Any]) -> str | None:
+    """Objects to DTensors that a formula would have to gather. torch would place those results in its own way."""
+    sharded, formula = dtensor_type(), from_text(program.formula)
     if sharded not in map(type, tensors):
         return None
+    from ..ops.split_rows import runs_split
+
     if any(type(each) is not sharded for each in tensors):
         return "it mixes DTensors with other tensors"
-    in_groups = from_text(program.formula).groups
-    if from_text(program.formula).windows or picks(from_text(program.formula)):
+    if formula.windows or picks(formula):
         return "it slices, joins or indexes DTensors"
     for index, views in program.operands:
-        if views and not all(each.is_replicate() for each in tensors[index].placements):
-            return "it takes a view of a sharded DTensor"
-        whole_axes = range(1, tensors[index].dim()) if in_groups else [tensors[index].dim() - 1]
-        whole_axes = [0] if tensors[index].dim() == 1 else whole_axes
-        if any(each.is_partial() or any(map(each.is_shard, whole_axes)) for each in tensors[index].placements):
-            return "a DTensor is partial, or sharded along the normalised axis"
+        if any(each.is_partial() for each in tensors[index].placements):
+            return "a DTensor is partial"
+        is_whole = all(each.is_replicate() for each in tensors[index].placements)
+        if not (is_whole or SHARD_KEEPING_VIEWS.issuperset(step[0] for step in views)):
+            return "it reshapes or slices a sharded DTensor"
+    operands = [take_views(tensors[index], views) for index, views in program.operands]
+    for operand in () if runs_split(formula, operands) else operands:
+        whole_axes = range(1, operand.dim()) if formula.groups and operand.dim() > 1 else [operand.dim() - 1]
+        if any(each.is_shard(axis) for each in operand.placements for axis in whole_axes):
+            return "a DTensor is sharded within a head, a block of scales or a group, or its parameter alone is"
     return None

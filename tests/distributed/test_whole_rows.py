@@ -1,4 +1,4 @@
-"""DTensor and FSDP2, with two gloo ranks on the CPU."""
+"""DTensors whose rows are whole on each rank, and FSDP2, with two gloo ranks on the CPU."""
 
 import copy
 import itertools
@@ -42,14 +42,12 @@ def check_sharded_norm(mesh, axis, weight_shape, compiled):
     )
 
 
-def check_a_sharded_row_is_gathered(mesh):
+def check_transpose(mesh):
     from torch.distributed.tensor import Shard, distribute_tensor
 
     x = torch.randn(4, 32)
     with torch.inference_mode():
-        sharded = distribute_tensor(x, mesh, [Shard(1)])
-        torch.testing.assert_close(cutenorm.rmsnorm(sharded).full_tensor(), cutenorm.rmsnorm(x))
-        torch.testing.assert_close(cutenorm.transpose(sharded).full_tensor(), x.t())
+        torch.testing.assert_close(cutenorm.transpose(distribute_tensor(x, mesh, [Shard(1)])).full_tensor(), x.t())
 
 
 def check_patched_and_fused_norms_keep_eagers_placements(mesh):
@@ -61,11 +59,10 @@ def check_patched_and_fused_norms_keep_eagers_placements(mesh):
     cutenorm.patch(patched := copy.deepcopy(theirs))
     for ours, axis in itertools.product((patched, cutenorm.fuse(theirs)), (0, 1, 2)):
         x = distribute_tensor(torch.randn(4, 6, WIDTH), mesh, [Shard(axis)])
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "cutenorm")
             actual, wanted = ours(x), theirs(x)
         assert actual.placements == wanted.placements == (Shard(axis),)
-        assert any("sharded along the normalised axis" in str(each.message) for each in caught) == (axis == 2)
         torch.testing.assert_close(actual.full_tensor(), wanted.full_tensor())
 
 
@@ -172,7 +169,7 @@ def run_rank(rank, store):
     for axis in (0, 1):
         for weight_shape in ((32,), (4, 1, 32)):
             check_sharded_norm(mesh, axis, weight_shape, compiled=False)
-    check_a_sharded_row_is_gathered(mesh)
+    check_transpose(mesh)
     check_patched_and_fused_norms_keep_eagers_placements(mesh)
     check_block_scales(mesh)
     check_frozen_x(mesh)

@@ -1,0 +1,112 @@
+"""Runs a formula on one rank's shard of its rows, a stage at a time, with no autograd. See formula/stages.py."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..formula.definition import Formula, Part
+from ..formula.stages import ReductionRound, Stages, is_statistic, stages_of
+from ..formula.text import to_text
+from ..torch_private import collectives, process_group_named
+from .calls import already_described, call
+from .evaluation import Evaluation, element_shape, is_empty
+from .operations import evaluation
+
+
+def gathered(states: Tensor, name: str) -> Tensor:
+    """Returns the `states` of all ranks of the process group with that name, along a new first axis."""
+    group = process_group_named(name)
+    rank, size = group.rank(), group.size()
+    if states.is_cuda and dist.get_backend(group) == dist.Backend.GLOO:
+        # gloo's all-gather of CUDA tensors crashes in the form that can be compiled. Adding zeros is exact.
+        result = collectives.all_reduce(
+            F.pad(states[None], [0, 0] * states.dim() + [rank, size - 1 - rank]), "sum", name
+        )
+    else:
+        result = collectives.all_gather_into_tensor(states[None], size, name)
+    return collectives.wait_tensor(result)
+
+
+@lru_cache(maxsize=4096)
+def operation_of_stage(whole: Evaluation, formula: Formula) -> Evaluation:
+    return evaluation(whole.request.dependent_launch, to_text(formula), tuple(whole.request.numbers))
+
+
+class ShardRun:
+    """One part of a formula on its way through its stages."""
+
+    def __init__(self, operation: Evaluation, part: Part, stages: Stages, tensors: Sequence[Tensor], rank: int) -> None:
+        self.operation, self.stages, self.formula = operation, stages, part.formula
+        self.known = {each: tensors[index] for each, index in zip(part.formula.operands, part.operands, strict=True)}
+        given = tensors[len(operation.input_names) :]
+        self.destinations = [given[index] for index in part.outputs if given]
+        self.shape = element_shape(part.formula, [each.shape for each in self.known.values()])
+        for key in {each.inputs[1] for each in stages.last.nodes if each.op == "dropout"} if rank else ():
+            self.known[key] = self.known[key] + rank  # Ranks with one seed would otherwise drop the same columns.
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        """Returns the shape of a statistic."""
+        return (self.shape[0], self.formula.groups) if self.formula.groups else (*self.shape[:-1], 1)
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:]) // self.formula.groups if self.formula.groups else self.shape[-1]
+
+    def launch(self, formula: Formula, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return call(already_described, operation_of_stage(self.operation, formula), tensors)
+
+    def operands_of(self, formula: Formula) -> list[Tensor]:
+        return [self.known[each] for each in formula.operands]
+
+    def message(self, stage: ReductionRound) -> list[Tensor]:
+        """Returns this rank's states, each flat, and then its count of a row's elements."""
+        states = self.launch(stage.states, self.operands_of(stage.states)) if stage.states else ()
+        dtype, device = getattr(torch, str(stage.merged[0].dtype)), next(iter(self.known.values())).device
+        return [*(each.flatten() for each in states), torch.full((1,), self.width, dtype=dtype, device=device)]
+
+    def merge(self, stage: ReductionRound, messages: Sequence[Tensor]) -> None:
+        """Takes the messages of all ranks, each with the ranks along its last axis."""
+        *states, counts = messages
+        merged = self.launch(stage.merge, [counts.expand(math.prod(self.rows), -1), *states])
+        self.known |= {each: value.view(self.rows) for each, value in zip(stage.merged, merged, strict=True)}
+
+    def outputs(self) -> Sequence[Tensor]:
+        last, statistics = self.stages.last, self.stages.statistics
+        outputs = self.launch(last, [*self.operands_of(last), *self.destinations])
+        if not (statistics and is_empty(self.shape[-1:])):
+            return outputs
+        rows = iter(self.launch(statistics, self.operands_of(statistics)))
+        return [next(rows) if is_statistic(kind) else each for kind, each in zip(last.outputs, outputs, strict=True)]
+
+
+def run_stages(operation: Evaluation, tensors: Sequence[Tensor], groups: Sequence[str]) -> list[Tensor]:
+    """Returns this rank's outputs. The rows are shared out along each of the process groups with these names.
+
+    All of a formula's parts share each collective. Every rank merges the same states in the same order.
+    """
+    formula, rank = operation.formula, 0
+    for group in map(process_group_named, groups):
+        rank = rank * group.size() + group.rank()
+    pairs = zip(formula.parts, stages_of(formula), strict=True)
+    runs = [ShardRun(operation, part, stages, tensors, rank) for part, stages in pairs]
+    for number in range(max(len(run.stages.rounds) for run in runs)):
+        stages = {run: run.stages.rounds[number] for run in runs if number < len(run.stages.rounds)}
+        own = [each for run, stage in stages.items() for each in run.message(stage)]
+        everyones = torch.cat(own)
+        for name in groups:
+            everyones = gathered(everyones, name)
+        messages = iter(everyones.flatten(0, -2).t().split([each.shape[0] for each in own]))
+        for run, stage in stages.items():
+            run.merge(stage, [next(messages) for _ in stage.merge.operands])
+    outputs = {
+        index: each
+        for part, run in zip(formula.parts, runs, strict=True)
+        for index, each in zip(part.outputs, run.outputs(), strict=True)
+    }
+    return [outputs[index] for index in sorted(outputs)]
