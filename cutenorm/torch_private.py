@@ -278,3 +278,14 @@ def has_effects(op: Any) -> bool:
 # These collectives return new tensors, so compilers can trace them. They name their process group by a string.
 collectives: Any = torch.ops._c10d_functional
 process_group_named = required("torch.distributed.distributed_c10d:_resolve_process_group")
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    return dtensor._local_tensor
+
+
+def is_from_local(target: Any) -> bool:
+    """Tests whether a node of Dynamo's graph calls `DTensor.from_local`. Before torch 2.13, a closure wraps that."""
+    module, name = getattr(target, "__module__", None), getattr(target, "__qualname__", "")
+    is_wrapper = module == "torch._dynamo.variables.torch" and ".handle_from_local." in name
+    return is_wrapper or (module, name) == ("torch.distributed.tensor._api", "DTensor.from_local")

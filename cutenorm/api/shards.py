@@ -18,6 +18,8 @@ def has_split_axes(x: Any, count: int) -> bool:
 def replicated(tensor: Any) -> Any:
     from torch.distributed.tensor import Replicate
 
+    if all(each.is_replicate() for each in tensor.placements):  # The backward would add up a partial gradient.
+        return tensor
     return tensor.redistribute(placements=[Replicate() for _ in tensor.placements])
 
 

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from .examples import tensors_of, value_of
+from .examples import fake_mode_of, tensors_of, value_of
 
 
 def compute_example(node: Node, trains: bool) -> None:
     """Computes the example value of a new node. `trains` says whether gradients are on at the node."""
-    arguments, keywords = map_arg((node.args, node.kwargs), value_of)
-    function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-    first: Any = next(tensor for source in node.all_input_nodes for tensor in tensors_of(source))
-    with first.fake_mode, torch.set_grad_enabled(trains):
+    call: Any = map_arg((node.args, node.kwargs), value_of)
+    arguments, keywords = call
+    function: Any = getattr(type(arguments[0]), node.target) if isinstance(node.target, str) else node.target
+    first = next(tensor for source in node.all_input_nodes for tensor in tensors_of(source))
+    with fake_mode_of(first), torch.set_grad_enabled(trains):
         node.meta["example_value"] = function(*arguments, **keywords)
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..torch_private import FakeTensor, write_count
+from ..torch_private import FakeTensor, local_tensor, write_count
+from ..tracing.programs import dtensor_type
 from ..tracing.views import shares_memory
 
 
@@ -43,8 +44,21 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) is FakeTensor and tensor.layout is torch.strided and not tensor.is_nested
 
 
+def is_dtensor(value: Any) -> bool:
+    return type(value) is dtensor_type()
+
+
+def shard_of(tensor: Tensor) -> Any:
+    """Returns this rank's part of a DTensor, and any other tensor as it is."""
+    return local_tensor(tensor) if is_dtensor(tensor) else tensor
+
+
+def fake_mode_of(example: Tensor) -> Any:
+    return shard_of(example).fake_mode
+
+
 def aliases(first: Any, second: Any) -> bool:
-    pairs = ((own, other) for own in tensors_of(first) for other in tensors_of(second))
+    pairs = ((shard_of(own), shard_of(other)) for own in tensors_of(first) for other in tensors_of(second))
     return any(is_plain(own) and is_plain(other) and shares_memory(own, other) for own, other in pairs)
 
 
@@ -53,4 +67,5 @@ def is_ever_written(node: Node) -> bool:
 
     Dynamo has run the whole graph on the examples, so their counts show writes through any view, at any time.
     """
-    return any(each.is_inference() or write_count(each) for each in tensors_of(node))
+    tensors = [each for tensor in tensors_of(node) for each in (tensor, shard_of(tensor))]
+    return any(each.is_inference() or write_count(each) for each in tensors)

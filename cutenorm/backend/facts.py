@@ -29,7 +29,7 @@ from ..tracing.purity import is_torch_op
 from ..tracing.recogniser import EXPANSIONS, JOINS, PADS, is_view
 from ..tracing.trace import Trace, autocast_to
 from ..tracing.views import shares_memory
-from .examples import hint, is_plain, tensors_of, value_of
+from .examples import hint, is_plain, shard_of, tensors_of, value_of
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 SIZE_FUNCTIONS = (torch.sym_int, torch.sym_float, torch.sym_max, torch.sym_min, torch.sym_sum, torch.sym_not)
@@ -198,5 +198,5 @@ def find_facts(node: Node) -> Facts:
         facts_by_call.clear()
     if (facts := facts_by_call.get(key := (target, repr(arguments)))) is None:
         facts = facts_by_call[key] = listen(target, arguments)
-    has_subclass = not all(is_plain(tensor) for each in (node, *sources) for tensor in tensors_of(each))
+    has_subclass = not all(is_plain(shard_of(tensor)) for each in (node, *sources) for tensor in tensors_of(each))
     return facts._replace(is_known=False) if has_subclass else facts

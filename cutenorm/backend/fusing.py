@@ -17,6 +17,7 @@ from ..tracing.errors import FusionError
 from ..tracing.recogniser import count_norms
 from ..tracing.trace import IMAGE_RANKS
 from .dry_run import dry_run
+from .dtensors import check_placements
 from .examples import aliases, is_ever_written, tensors_of, value_of
 from .graph_nodes import facts, is_barrier, name_of, obstacle_in, readers_of, source_of
 from .norms import Norm, norms_in, rotations_in
@@ -97,6 +98,7 @@ class Fuser:
             if not has_norm and (not pairings(formula) or any(facts(node).is_root for node in replay.region.nodes)):
                 raise FusionError("the rest of the norm lies outside of what one kernel could take")
             if replay.looks_the_same(dry_run(replay.at_present_sizes(program), layouts, target_of(device))):
+                check_placements(program, replay.tensors, replay.region.outputs)
                 return program
         raise FusionError("its results would have other strides than torch gives them")
 

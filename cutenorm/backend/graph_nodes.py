@@ -9,7 +9,19 @@ from torch.fx import Node
 
 from ..formula.dtypes import dtype_name
 from ..torch_private import inductor
-from .examples import aliases, bytes_of, elements_of, hint, is_ever_written, is_plain, is_tensor, tensors_of
+from .examples import (
+    aliases,
+    bytes_of,
+    elements_of,
+    hint,
+    is_dtensor,
+    is_ever_written,
+    is_plain,
+    is_tensor,
+    shard_of,
+    tensors_of,
+    value_of,
+)
 from .facts import Facts, facts_of
 
 LEAST_STORED_SUM = 8  # Inductor unrolls a sum of fewer terms into its reader.
@@ -55,9 +67,22 @@ def is_view(node: Node) -> bool:
     return facts(node).is_idle or aliases(node, node.args[0])
 
 
+def is_handover(node: Node) -> bool:
+    """Tests for a barrier that turns one tensor into a DTensor, or a DTensor into a tensor or into other placements."""
+    if not node.op.startswith("call") or not node.args or not is_tensor(node) or not is_tensor(node.args[0]):
+        return False
+    first, result = value_of(node.args[0]), value_of(node)
+    return (is_dtensor(first) or is_dtensor(result)) and not facts(node).is_known
+
+
+def passes_on(node: Node) -> bool:
+    """Tests for a view, or for a handover that sends nothing. Inductor sees through both."""
+    return is_view(node) or (is_handover(node) and aliases(node, node.args[0]))
+
+
 def is_fusible(node: Node) -> bool:
     """Tests whether Inductor may compute it in a neighbour's kernel. In doubt it may, so we leave it to Inductor."""
-    return node.op.startswith("call") and bool(tensors_of(node)) and not facts(node).is_opaque
+    return node.op.startswith("call") and bool(tensors_of(node)) and not (facts(node).is_opaque or is_handover(node))
 
 
 def obstacle_in(node: Node) -> str | None:
@@ -65,8 +90,12 @@ def obstacle_in(node: Node) -> str | None:
     known, tensors = facts(node), [each for source in (node, *node.all_input_nodes) for each in tensors_of(source)]
     if not node.op.startswith("call"):
         return "the graph holds no more"
-    if subclasses := [type(each).__name__ for each in tensors if not is_plain(each)]:
+    if subclasses := [type(each).__name__ for each in tensors if not is_plain(shard_of(each))]:
         return f"it has a {subclasses[0]}"
+    if is_handover(node):
+        return "it makes, unpacks or redistributes a DTensor"
+    if any(placement.is_partial() for each in tensors for placement in getattr(each, "placements", ())):
+        return "it has a partial DTensor, and so needs a collective"
     if is_barrier(node):
         return "it writes in place" if known.written else "it may write, or change a mode"
     if known.is_opaque:
@@ -104,12 +133,12 @@ def view_chain(node: Node) -> list[Node]:
 
 def source_of(node: Node) -> Node:
     """Returns the node that this is a view of, or else the node itself."""
-    return view_chain(node)[0]
+    return source_of(node.args[0]) if passes_on(node) else node  # type: ignore[arg-type]
 
 
 def readers_of(node: Node) -> list[Node]:
     """Returns its users, and those of its views."""
-    return [reader for user in node.users for reader in (readers_of(user) if is_view(user) else [user])]
+    return [reader for user in node.users for reader in (readers_of(user) if passes_on(user) else [user])]
 
 
 def is_inlined_cast(node: Node) -> bool:

@@ -13,8 +13,9 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .assignments import join_assignments
+from .dtensors import add_as_dtensors
 from .editing import compute_example, insert_before
-from .examples import is_ever_written, is_tensor, tensors_of, value_of
+from .examples import is_ever_written, is_plain, is_tensor, tensors_of, value_of
 from .graph_nodes import OURS, facts, is_barrier, is_inlined_cast, is_view, readers_of
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -79,7 +80,7 @@ def show_autocasts_casts(graph: Graph) -> None:
     for node in [each for each in graph.nodes if calls(each, (*PRODUCTS, F.scaled_dot_product_attention))]:
         y = value_of(node)
         for place, x in enumerate(node.args[: 1 if calls(node, PRODUCTS) else 2]):
-            if value_of(x).dtype != torch.float32 or y.dtype not in HALVES:
+            if value_of(x).dtype != torch.float32 or y.dtype not in HALVES or not is_plain(y):
                 continue
             chain = [node]
             while node.args.count(node.args[place]) == 1 and only_repeats(x) and not is_ever_written(x):
@@ -117,7 +118,7 @@ def split_off_biases(graph: Graph) -> None:
     """
     for node in [each for each in graph.nodes if calls(each, CONVOLUTIONS) and len(each.args) > 2]:
         y, bias = value_of(node), node.args[2]
-        if is_tensor(bias) and y.dim() == value_of(node.args[1]).dim():
+        if is_tensor(bias) and is_plain(y) and y.dim() == value_of(node.args[1]).dim():
             users, insert = list(node.users), partial(insert_before, node.next, trains=y.requires_grad)
             lined_up = insert(operator.getitem, bias, (slice(None), *[None] * (y.dim() - 2)))
             total = insert(
@@ -173,6 +174,7 @@ def prepare(graph: Graph) -> None:
     drop_idle_steps(graph)
     merge_equal_views(graph)
     join_assignments(graph)
+    add_as_dtensors(graph)
     show_autocasts_casts(graph)
     merge_equal_casts(graph)
     split_off_biases(graph)

@@ -20,7 +20,7 @@ from ..tracing.tensor_meta import TensorMeta, irregular_axes
 from ..tracing.trace import Trace, autocast_to
 from ..tracing.views import ANY_SIZE, Source, ViewStep
 from .dry_run import Layout
-from .examples import elements_of, hint, is_tensor, tensors_of, value_of
+from .examples import elements_of, hint, is_dtensor, is_tensor, tensors_of, value_of
 from .graph_nodes import OURS, facts, is_barrier, is_view, name_of
 from .regions import Region
 
@@ -138,7 +138,9 @@ class Replay:
             for node in region.steps
         ]
         results = [(places[node], layout_of(value_of(node), True), hides_its_layout(node)) for node in region.outputs]
-        return repr((self.metas, self.layouts(), steps, results))
+        examples = [each for each in map(value_of, [*self.tensors, *region.outputs]) if is_dtensor(each)]
+        placements = [(each.device_mesh, each.placements) for each in examples]
+        return repr((self.metas, self.layouts(), steps, results, placements))
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         values = dict(zip(self.tensors, tensors, strict=True)) | self.numbers

@@ -56,7 +56,7 @@ def needs_a_gather(program: Program, tensors: Sequence[Any]) -> str | None:
         is_whole = all(each.is_replicate() for each in tensors[index].placements)
         if not (is_whole or SHARD_KEEPING_VIEWS.issuperset(step[0] for step in views)):
             return "it reshapes or slices a sharded DTensor"
-    operands = [take_views(tensors[index], views) for index, views in program.operands]
+    operands: list[Any] = [take_views(tensors[index], views) for index, views in program.operands]
     for operand in () if runs_split(formula, operands) else operands:
         whole_axes = range(1, operand.dim()) if formula.groups and operand.dim() > 1 else [operand.dim() - 1]
         if any(each.is_shard(axis) for each in operand.placements for axis in whole_axes):

@@ -1,5 +1,6 @@
 """Starts gloo ranks, and gives them references in float64 and a count of what they send."""
 
+import multiprocessing
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -23,7 +24,11 @@ def run_rank(rank, size, store, checks, device):
 
 
 def run_on_ranks(size, folder, checks, device="cpu"):
-    torch.multiprocessing.spawn(run_rank, (size, folder / "store", checks, device), nprocs=size)
+    """The ranks are forks of one process, which spares each of them the seconds that torch's imports take."""
+    multiprocessing.set_forkserver_preload([__name__, "torch._dynamo", "torch.distributed.tensor"])
+    torch.multiprocessing.start_processes(
+        run_rank, (size, folder / "store", checks, device), nprocs=size, start_method="forkserver"
+    )
 
 
 class Traffic(TorchDispatchMode):

@@ -1,5 +1,6 @@
 """`group=`: each rank's shard against float64 on the whole tensor, with uneven and empty shards."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -198,8 +199,6 @@ def check_bad_arguments(device):
 
 
 def check_compiled(device):
-    from contextlib import nullcontext
-
     def compiled(function, backend):
         torch.compiler.reset()
         return torch.compile(function, fullgraph=True, backend=backend)

@@ -14,6 +14,7 @@ from cutenorm.ops import cpu
 
 from ..helpers import FP32, inputs
 from ..patching.test_patch import WIDTH, Written, llama
+from .ranks import run_on_ranks
 
 
 def check_sharded_norm(mesh, axis, weight_shape, compiled):
@@ -156,15 +157,12 @@ def check_fsdp_with_the_pass_enabled(mesh, rank):
     )
 
 
-def run_compiling_rank(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    check_fsdp_with_the_pass_enabled(dist.device_mesh.init_device_mesh("cpu", (2,)), rank)
-    dist.destroy_process_group()
+def check_what_compiles(device):
+    check_fsdp_with_the_pass_enabled(dist.device_mesh.init_device_mesh(device, (2,)), dist.get_rank())
 
 
-def run_rank(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+def check_the_rest(device):
+    mesh = dist.device_mesh.init_device_mesh(device, (2,))
     check_sharded_norm(mesh, 1, (32,), compiled=True)
     for axis in (0, 1):
         for weight_shape in ((32,), (4, 1, 32)):
@@ -174,14 +172,13 @@ def run_rank(rank, store):
     check_block_scales(mesh)
     check_frozen_x(mesh)
     check_group_norm_and_rope(mesh)
-    check_fsdp(mesh, rank)
-    dist.destroy_process_group()
+    check_fsdp(mesh, dist.get_rank())
 
 
 def test_two_ranks(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
+    run_on_ranks(2, tmp_path, [check_the_rest])
 
 
 @pytest.mark.long
 def test_two_ranks_that_compile(tmp_path):
-    torch.multiprocessing.spawn(run_compiling_rank, (tmp_path / "store",), nprocs=2)
+    run_on_ranks(2, tmp_path, [check_what_compiles])
