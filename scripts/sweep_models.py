@@ -59,6 +59,9 @@ def add_adapters(model: nn.Module) -> None:
         for name, child in parent.named_children():
             if isinstance(child, nn.Linear):
                 setattr(parent, name, WithAdapter(child))
+    if not any(each.requires_grad for each in model.parameters()):  # It has no nn.Linear, so only its matrices train.
+        for each in model.parameters():
+            each.requires_grad_(each.squeeze().dim() > 1)
 
 
 def prepared(name: str, mode: str, device: str) -> tuple[nn.Module, Inputs]:
@@ -86,7 +89,9 @@ def results_of(run: Callable[..., Any], model: nn.Module, inputs: Inputs, autoca
     if not model.training:
         return [y]
     (y * torch.arange(y.numel(), device=device).sin().view(y.shape)).sum().backward()
-    return [y.detach(), torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])]
+    # A parameter that the first output does not need gets no gradient in eager torch, and zeros once compiled.
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
+    return [y.detach(), torch.cat([each.flatten() for each in gradients])]
 
 
 def run_trial(name: str, mode: str, device: str, compiler: str) -> Trial:
