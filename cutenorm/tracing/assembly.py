@@ -43,6 +43,7 @@ class Program(NamedTuple):
     container: str  # It is "tuple", "list", or "" for a lone tensor.
     is_specific: bool  # It holds only for the sizes, or only for the gaps, that it was traced with.
     transposes_groups: bool  # A GroupNorm in it changes the layout, and so moves an element at a time.
+    is_one_kernel: bool = False  # torch too computes it in one kernel.
 
     def is_plain(self, tensors: int) -> bool:
         """Tests whether the program holds for any row count, and takes and returns that many tensors as they are, in
@@ -227,6 +228,7 @@ class Assembly:
             container=container,
             is_specific=not any_size or recogniser.depends_on_gaps,
             transposes_groups=recogniser.transposes_groups,
+            is_one_kernel=recogniser.ops == 1 and not formula.groups,
         )
 
 
