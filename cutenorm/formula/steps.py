@@ -199,7 +199,7 @@ exp = Step(
     "exp", 1, dsl=lambda dsl, a: dsl.exp(a), torch=lambda a: a.exp(),
     derivative=lambda g, y, a: (g * y,), singular=True, costly=True, is_torch_op=True,
 )
-erf = Step(
+Step(
     "erf", 1, dsl=lambda dsl, a: dsl.erf(a), torch=lambda a: a.erf(),
     derivative=lambda g, y, a: (g * exp(-(a * a)) * (2 / math.sqrt(math.pi)),), zero_if=all, costly=True,
     is_torch_op=True,
@@ -230,7 +230,19 @@ Step(
     "mish", 1, definition=lambda a: a * mish_terms(a)[0],
     derivative=lambda g, y, a: (g * (mish_terms(a)[0] + mish_terms(a)[1]),), is_torch_op=True, is_activation=True,
 )
-Step("gelu", 1, definition=lambda a: a * 0.5 * (erf(a * math.sqrt(0.5)) + 1.0), is_torch_op=True, is_activation=True)
+normal_density = Step(
+    "normal_density", 1, dsl=lambda dsl, a: dsl.normal_density(a),
+    torch=lambda a: (a * a * -0.5).exp() / math.sqrt(2 * math.pi), derivative=lambda g, y, a: (-(g * y * a),),
+    costly=True,
+)
+normal_cdf = Step(
+    "normal_cdf", 1, dsl=lambda dsl, a: dsl.normal_cdf(a), torch=lambda a: (a * -math.sqrt(0.5)).erfc() * 0.5,
+    derivative=lambda g, y, a: (g * normal_density(a),), costly=True,
+)
+Step(
+    "gelu", 1, definition=lambda a: a * normal_cdf(a),
+    derivative=lambda g, y, a: (g * fma(a, normal_density(a), normal_cdf(a)),), is_torch_op=True, is_activation=True,
+)
 # (1 + tanh(z)) / 2 is sigmoid(2 z), which takes a third of the instructions.
 Step(
     "gelu_tanh", 1, definition=lambda a: a * sigmoid(a * fma(a * a, 0.044715, 1.0) * math.sqrt(8 / math.pi)),

@@ -58,6 +58,22 @@ def full_size_access(view: View, sample_stride: int, axes: MergedAxes, sample: S
     return Access.VECTOR if aligned else Access.SHIFTED if can_shift else Access.STRIDED
 
 
+def as_rows(
+    formula: Formula, tensors: Sequence[Strided], shape: Sequence[int]
+) -> tuple[Formula, list[Strided], tuple[int, ...]]:
+    """Restates a GroupNorm of one pixel as a row norm of (N, groups, channels in a group), whose kernels suit it."""
+    groups = formula.groups or 1
+    width = int(shape[1]) // groups
+
+    def in_groups(operand: Operand, tensor: Strided) -> Strided:
+        samples, stride = (1, 0) if len(tensor.shape) == 1 else (tensor.shape[0], tensor.strides[0])
+        inner = tensor.strides[min(1, len(tensor.shape) - 1)]
+        size = 1 if operand.role is Role.SIDE else width
+        return tensor._replace(shape=(samples, groups, size), strides=(stride, inner * size, inner))
+
+    return replace(formula, groups=None), [*map(in_groups, operands_of(formula), tensors)], (shape[0], groups, width)
+
+
 def group_schedule(
     formula: Formula, tensors: Sequence[Strided], shape: Sequence[int], values: Mapping[str, float], device: Device
 ) -> Schedule:

@@ -94,6 +94,13 @@ def test_activations_and_no_affine_parameters(device, activation):
     check({"x": tensors["x"], "dy": tensors["dy"], "pre_bias": tensors["bias"]}, 4, activation=activation)
 
 
+@pytest.mark.parametrize("shape", [(37, 48), (5, 48, 1), (1, 48, 1, 1), (300, 1024, 1, 1)], ids=str)
+def test_one_pixel(device, shape):
+    tensors = tensors_for(shape, device) | {"pre_bias": randn(*shape[:2], device=device)}
+    for groups in (1, 4):
+        check(tensors, groups, activation="silu")
+
+
 @pytest.mark.parametrize("layout", ["offset", "slice", "every other", "swapped", "columns"])
 def test_other_strides(device, layout):
     tensors = tensors_for((2, 16, 6, 8), device)

@@ -45,6 +45,8 @@ IN_TORCH = {
     "leaky_relu": lambda a, slope: torch.where(a > 0, a, a * slope),
     "mish": F.mish,
     "gelu": F.gelu,
+    "normal_cdf": torch.special.ndtr,
+    "normal_density": lambda a: torch.distributions.Normal(0.0, 1.0).log_prob(a).exp(),
     "gelu_tanh": lambda a: F.gelu(a, approximate="tanh"),
     "sum": lambda a: a.sum(-1, keepdim=True),
     "mean": lambda a: a.mean(-1, keepdim=True),

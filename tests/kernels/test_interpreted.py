@@ -12,6 +12,7 @@ from cutenorm.tuning import groups as group_tuning
 from scripts import fuzz, kernel_paths
 from scripts.seeded_calls import draw
 
+from ..api import test_group_norm
 from ..helpers import FP32, assert_same_results, check, inputs, long_except, randn
 from ..interpreter import interpreted
 from ..planning.test_plans import launches_of
@@ -73,6 +74,26 @@ def test_a_spread_group_norm_goes_round_its_ring(monkeypatch):
         actual = kernel_paths.paths("cpu")["groups in two passes"]()
     assert [variant.spec.passes for variant in launched[:4]] == [(0,), (1,)] * 2
     assert_same_results(actual, kernel_paths.paths("cpu")["groups in two passes"]())
+
+
+@pytest.mark.parametrize("shape", long_except([(5, 48, 1)], [(37, 48), (5, 48, 1), (1, 48, 1, 1)]), ids=str)
+def test_a_group_norm_of_one_pixel_runs_the_row_kernels(shape):
+    with interpreted("sm_90") as launched:
+        test_group_norm.test_one_pixel("cpu", shape)
+    assert {variant.spec.kernel for variant in launched} <= {"forward", "backward", "finish"}
+
+
+def test_gelu_and_its_derivative_are_within_the_last_bits_of_fp32():
+    x = torch.cat([torch.linspace(-9, 9, 1020), torch.tensor([-3e38, -1e9, 1e9, 3e38])]).view(4, 256)
+
+    def results(gelu, x):
+        return (y := gelu(x := x.clone().requires_grad_())), *torch.autograd.grad(y, x, torch.ones_like(y))
+
+    with interpreted("sm_90") as launched:
+        ours = results(cutenorm.fuse(lambda x: torch.nn.functional.gelu(x)), x)
+    wanted = results(torch.nn.functional.gelu, x.double())
+    assert launched and (ours[0] - wanted[0]).abs().le(2**-23 * x.abs()).all()
+    assert (ours[1] - wanted[1]).abs().max() <= 2**-22
 
 
 SUBSETS = [each for size in range(1, 5) for each in itertools.combinations(("x", "weight", "bias", "pre_bias"), size)]

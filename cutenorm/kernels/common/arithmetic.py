@@ -19,6 +19,12 @@ from .reduce import State, butterfly, larger
 from .values import Index, Scalar, Vector, elements, pairwise, ptx, select, vector_of
 
 Value: TypeAlias = Scalar | Vector
+# The coefficients of a polynomial for log2 of the normal distribution's tail, from the constant up. They are a minimax
+# fit whose tail is within 1.3e-8 of the true one. It falls for ever, so a large argument needs no cap.
+TAIL_EXPONENT = (
+    -1.0, -1.15110517, -0.45920819, -0.0524961837, 0.00706342934, -0.000136945324, -0.000186175748, 3.93765622e-05,
+    -2.83480131e-06,
+)  # fmt: skip
 
 
 def elementwise(function: Callable[..., Float32]) -> Callable[..., Value]:
@@ -80,6 +86,22 @@ def divide(a: Value, b: Value) -> Value:
 @elementwise
 def sigmoid(a: Float32) -> Float32:
     return cute.arch.rcp_approx(cute.math.exp2(a * -math.log2(math.e), approx=True, ftz=True) + 1.0)
+
+
+@elementwise
+def normal_cdf(a: Float32) -> Float32:
+    """Takes half of the instructions of an erf, since GELU needs only a small absolute error."""
+    size, exponent = cute.math.abs(a), Float32(TAIL_EXPONENT[-1])
+    for coefficient in TAIL_EXPONENT[-2::-1]:
+        exponent = cute.math.fma(exponent, size, Float32(coefficient))
+    tail = cute.math.exp2(exponent, approx=True, ftz=True)
+    return select(a > 0.0, 1.0 - tail, tail)
+
+
+@elementwise
+def normal_density(a: Float32) -> Float32:
+    exponent = cute.math.fma(a * a, Float32(-math.log2(math.e) / 2), Float32(-math.log2(2 * math.pi) / 2))
+    return cute.math.exp2(exponent, approx=True, ftz=True)
 
 
 def rounded(a: Value, dtype: str) -> Value:
