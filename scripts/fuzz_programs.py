@@ -33,7 +33,7 @@ Way = Callable[[Any], Callable[..., Any]]  # from a model to what is called in i
 
 
 def patched(model: Any) -> Any:
-    cutenorm.patch(model)
+    cutenorm.patch(model, min_elements=0)
     return model
 
 

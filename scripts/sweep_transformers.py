@@ -113,7 +113,7 @@ def outcome(kind: type) -> str:
     except Exception as error:
         return f"skipped: this script cannot build it ({type(error).__name__})"
     patched = copy.deepcopy(original)
-    report = cutenorm.patch(patched)
+    report = cutenorm.patch(patched, min_elements=0)
     entry = report.entries[0]
     if not entry.variant:
         return "skipped: " + ("only its inner norms are replaced" if report.replaced else entry.notes.split(":")[0])

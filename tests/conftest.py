@@ -3,6 +3,8 @@ from collections import Counter
 import pytest
 import torch
 
+import cutenorm
+
 REASONS = {"gpu": "need a CUDA GPU", "long": "are long checks, which --long runs"}
 
 
@@ -47,3 +49,10 @@ def seeded():
 @pytest.fixture
 def fresh_dynamo():
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def patch_takes_small_tensors(request, monkeypatch):
+    """The tests' tensors are small, so by default `patch` would train many of them with torch's kernels."""
+    if "default_min_elements" not in request.keywords:
+        monkeypatch.setitem(cutenorm.patch.__kwdefaults__, "min_elements", 0)

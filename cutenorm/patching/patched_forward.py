@@ -5,13 +5,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from ..cubins.bundle import BundleError
 from ..formula.dtypes import dtype_name
 from ..formula.text import from_text
 from ..nn.functional import is_for_torch
 from ..ops.checks import FLOATS
+from ..ops.direct_path import PLAIN_TYPES
 from ..torch_private import TRACING_TENSORS, dual_level
 from ..tracing.assembly import Program
 from ..tracing.cache import Caller, Refusal
@@ -40,16 +41,25 @@ def objection(program: Program, tensors: Sequence[Tensor]) -> str | None:
     return "cutenorm has no forward-mode derivatives" if dual_level() >= 0 else unfit_program(program)
 
 
+def trains_on_few(min_elements: int, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """Tests for a call so small that the host sets its pace, and an autograd function in Python would slow it."""
+    x: Any = arguments[1] if len(arguments) > 1 else next(iter(keywords.values()), None)
+    if type(x) not in PLAIN_TYPES or x.numel() >= min_elements:
+        return False
+    return x.requires_grad or any(each.requires_grad for each in arguments[0].parameters())
+
+
 class PatchedForward(Caller):
     """The forward of one patched module. `function` is the code that it stands in for."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], min_elements: int) -> None:
         super().__init__(objection)
-        self.function = function
+        self.function, self.min_elements = function, min_elements
 
     def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Runs the module's forward. The module is the first of the arguments."""
-        if tracing_threads and is_tracing():
+        is_small = self.min_elements and is_grad_enabled() and trains_on_few(self.min_elements, arguments, keywords)
+        if is_small or (tracing_threads and is_tracing()):
             return self.function(*arguments, **keywords)
         try:
             outcome = self.run(self.function, arguments, keywords)

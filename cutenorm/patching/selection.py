@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ..ops.checks import whole_number
 from ..tracing.assembly import Program
 from .probe import Prober
 from .report import Entry, Report
@@ -74,13 +75,18 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def patch(model: nn.Module, *, skip: Skip | Iterable[Skip] = (), keep_16_bit: bool = False) -> Report:
+def patch(
+    model: nn.Module, *, skip: Skip | Iterable[Skip] = (), keep_16_bit: bool = False, min_elements: int = 2**24
+) -> Report:
     """Makes every module of `model` that computes a norm run cutenorm's kernels, in place, with the same maths.
 
     `skip` names modules to leave alone, with all that is in them: by name or wildcard, by class, or themselves.
-    With `keep_16_bit`, a norm that would give fp32 under autocast gives autocast's dtype.
+    With `keep_16_bit`, a norm that would give fp32 under autocast gives autocast's dtype. A module that is one kernel
+    in torch too trains on fewer than `min_elements` with its own forward, which takes the host less time.
     """
     check_model(model)
+    if (min_elements := whole_number("min_elements", min_elements)) < 0:
+        raise ValueError(f"min_elements must be at least 0, not {min_elements}")
     left_alone, report, prober = skipped_modules(model, skip), Report(), Prober()
     unpatch(model)
     taken: set[nn.Module] = set()  # The children of a replaced module no longer run.
@@ -92,7 +98,7 @@ def patch(model: nn.Module, *, skip: Skip | Iterable[Skip] = (), keep_16_bit: bo
         found = refusal or prober.examine(module)
         if isinstance(found, Program):
             report.entries.append(Entry(name, kind, variant_name(found), notes_on(model, name)))
-            attach(module, keep_16_bit)
+            attach(module, keep_16_bit, min_elements if found.is_one_kernel else 0)
             taken.update(module.modules())
         elif "norm" in f"{kind} {name.rpartition('.')[2]}".lower() and not isinstance(module, nn.Identity):
             report.entries.append(Entry(name, kind, None, found))

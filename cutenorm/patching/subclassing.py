@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from .patched_forward import PatchedForward
 
 ORIGINAL = "_cutenorm_original"  # A patched class keeps its original in this attribute.
-# A module overrides this attribute of its class once the class can no longer change.
-KEEPS_16_BIT = "_cutenorm_keeps_16_bit"
+# A module overrides these attributes of its class once the class can no longer change.
+KEEPS_16_BIT, MIN_ELEMENTS = "_cutenorm_keeps_16_bit", "_cutenorm_min_elements"
 # By the module's id, so that nothing of ours is copied or pickled with it. None runs the original forward.
 forwards: dict[int, PatchedForward | None] = {}
 
@@ -41,7 +41,8 @@ def forward_for(original: Any, wrapped: Callable[..., Any]) -> Callable[..., Any
 
     def first_forward(module: nn.Module) -> PatchedForward | None:
         if id(module) not in forwards:
-            set_forward(module, PatchedForward(unpatched if getattr(module, KEEPS_16_BIT) else wrapped))
+            function = unpatched if getattr(module, KEEPS_16_BIT) else wrapped
+            set_forward(module, PatchedForward(function, getattr(module, MIN_ELEMENTS)))
         return forwards[id(module)]
 
     def forward(*arguments: Any, **keywords: Any) -> Any:
@@ -67,28 +68,29 @@ class Unregistered(nn.Module):
             super().__init_subclass__(**keywords)
 
 
-def new_patched(original: Any, keep_16_bit: bool = False) -> nn.Module:
+def new_patched(original: Any, keep_16_bit: bool = False, min_elements: int = 0) -> nn.Module:
     """Pickles of whole patched models call this function, under the name that it has below."""
-    return object.__new__(patched_class(original, keep_16_bit))
+    return object.__new__(patched_class(original, keep_16_bit, min_elements))
 
 
 new_patched.__module__ = "cutenorm.integrations.patching"
 
 
-def patched_class(original: Any, keep_16_bit: bool) -> Any:
-    return subclass_for(original, original.forward, keep_16_bit)
+def patched_class(original: Any, keep_16_bit: bool, min_elements: int) -> Any:
+    return subclass_for(original, original.forward, keep_16_bit, min_elements)
 
 
 @cache
-def subclass_for(original: Any, forward: Callable[..., Any], keep_16_bit: bool) -> Any:
+def subclass_for(original: Any, forward: Callable[..., Any], keep_16_bit: bool, min_elements: int) -> Any:
     def reduce(self: nn.Module, protocol: int) -> Any:
         make, arguments, *rest = original.__reduce_ex__(self, max(2, protocol))
         if make is copyreg.__newobj__:  # type: ignore[attr-defined]
-            return new_patched, (original, True) if keep_16_bit else (original,), *rest
+            return new_patched, (original, keep_16_bit, min_elements), *rest
         return original if make is type(self) else make, arguments, *rest
 
     members = {"forward": forward_for(original, forward), "__reduce_ex__": reduce, ORIGINAL: original}
-    members |= {"__module__": original.__module__, "__qualname__": original.__qualname__, KEEPS_16_BIT: keep_16_bit}
+    members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members |= {KEEPS_16_BIT: keep_16_bit, MIN_ELEMENTS: min_elements}
     return new_class(original.__name__, (Unregistered, original), exec_body=lambda body: body.update(members))
 
 
@@ -104,11 +106,12 @@ def change_class(module: nn.Module, kind: Any) -> None:
     vars(module).update(dict.fromkeys(names, MethodType(kind.forward, module)))
 
 
-def attach(module: nn.Module, keep_16_bit: bool) -> None:
+def attach(module: nn.Module, keep_16_bit: bool, min_elements: int) -> None:
     if not hasattr(type(module), ORIGINAL):
-        change_class(module, patched_class(type(module), keep_16_bit))
-    if getattr(module, KEEPS_16_BIT) != keep_16_bit:
-        setattr(module, KEEPS_16_BIT, keep_16_bit)
+        change_class(module, patched_class(type(module), keep_16_bit, min_elements))
+    for name, value in ((KEEPS_16_BIT, keep_16_bit), (MIN_ELEMENTS, min_elements)):
+        if getattr(module, name) != value:
+            setattr(module, name, value)
     forwards.pop(id(module), None)  # The next call makes it.
 
 

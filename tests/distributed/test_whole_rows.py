@@ -1,4 +1,4 @@
-"""DTensors whose rows are whole on each rank, and FSDP2, with two gloo ranks on the CPU."""
+"""DTensors whose rows are whole on each rank, DDP and FSDP2, with two gloo ranks on the CPU."""
 
 import copy
 import itertools
@@ -57,7 +57,7 @@ def check_patched_and_fused_norms_keep_eagers_placements(mesh):
     torch.manual_seed(0)
     theirs = Written(llama)
     theirs.scale = torch.nn.Parameter(distribute_tensor(theirs.scale.detach(), mesh, [Replicate()]))
-    cutenorm.patch(patched := copy.deepcopy(theirs))
+    cutenorm.patch(patched := copy.deepcopy(theirs), min_elements=0)
     for ours, axis in itertools.product((patched, cutenorm.fuse(theirs)), (0, 1, 2)):
         x = distribute_tensor(torch.randn(4, 6, WIDTH), mesh, [Shard(axis)])
         with warnings.catch_warnings():
@@ -134,6 +134,16 @@ def check_fsdp(mesh, rank):
     )
 
 
+def check_ddp(rank):
+    torch.manual_seed(0)
+    whole = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), Written(llama))
+    cutenorm.patch(patched := copy.deepcopy(whole))
+    x, replicated = torch.randn(2, 4, WIDTH), torch.nn.parallel.DistributedDataParallel(patched)
+    whole(x).sin().mean().backward()
+    replicated(x[rank]).sin().mean().backward()
+    torch.testing.assert_close(*([each.grad for each in model.parameters()] for model in (patched, whole)))
+
+
 def check_fsdp_with_the_pass_enabled(mesh, rank):
     from torch.distributed.fsdp import fully_shard
 
@@ -173,6 +183,7 @@ def check_the_rest(device):
     check_frozen_x(mesh)
     check_group_norm_and_rope(mesh)
     check_fsdp(mesh, dist.get_rank())
+    check_ddp(dist.get_rank())
 
 
 def test_two_ranks(tmp_path):
