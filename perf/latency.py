@@ -14,10 +14,11 @@ import torch
 from cutenorm.commands.timing import device_time
 from cutenorm.tables import table
 
-from . import results
+from . import layers, results
 from .cases import EPS, Case
 from .contenders import CONTENDERS, OURS, Forward
 from .report import times_table
+from .turns import workers
 
 FIRST_CALL = """
 import sys, time, torch, cutenorm
@@ -125,6 +126,20 @@ def between_gemms_table(measured: dict[str, dict[str, float]]) -> str:
     return table(["Decode between GEMMs", "cutenorm adds, us", "The best peer adds, us", "Speed over best peer"], lines)
 
 
+def layers_table(measured: dict[str, dict[str, float]]) -> str:
+    added = {
+        title: {"the two GEMMs": times["no norm"], **{name: times[name] - times["no norm"] for name in list(times)[1:]}}
+        for title, times in measured.items()
+    }
+    return times_table("Microseconds that each way adds", added, "{:.2f}".format)
+
+
+def real_layers() -> dict[str, dict[str, float]]:
+    with workers(len(layers.MODELS)) as submit:
+        futures = [submit(layers.prepare, model) for model in layers.MODELS]
+        return {title: times for future in futures for title, times in future.result().items()}
+
+
 def main() -> None:
     output = results.output_folder(__doc__)
     results.require_gpu()
@@ -136,6 +151,7 @@ def main() -> None:
         measured[f"{case} and two GEMMs"] = between_gemms(case)
     measured["first call, warm cache"] = first_call()
     print(latency_table(measured), "\nSaved", results.save("latency", {"us": measured}, output))
+    print(layers_table(times := real_layers()), "\nSaved", results.save("layers", {"us": times}, output))
 
 
 if __name__ == "__main__":

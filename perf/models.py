@@ -36,6 +36,7 @@ WAYS = {
     "backend": (False, "cutenorm"),
     "patched, Inductor": (True, "inductor"),
 }
+COMPILED = ("Inductor", "backend")
 RIVALS = {"patched": "eager", "backend": "Inductor", "patched, Inductor": "Inductor"}
 FEWEST_TURNS, TURN_US, MOST_SECONDS = 20, 15e3, 20.0
 LARGEST_ERROR = 0.005  # of each ratio, so that a difference of 2% is four times that
@@ -194,6 +195,8 @@ def gains_table(recorded: results.Results, names: Sequence[str] | None = None) -
         "Backend over Inductor: time": ("us", "backend"),
         "peak memory": ("peak_bytes", "backend"),
     } | ({} if names else {"time outside GEMMs": ("outside_us", "backend")})
+    ways = {way for figures in recorded["us"].values() for way in figures}
+    columns = {title: column for title, column in columns.items() if column[1] in ways}
 
     def cell(name: str, kind: str, ours: str) -> str:
         if ours not in (figures := recorded[kind][name]):
@@ -210,13 +213,12 @@ def main() -> None:
     parser.add_argument("--match", default="", help="a regular expression that picks models")
     parser.add_argument("--kernels", action="store_true", help="list the longest kernels beside the products")
     parser.add_argument("--output", type=Path, help="a folder for the JSON; a full run goes to perf/results")
-    parser.add_argument("--compiled", action="store_true", help="time only Inductor and the backend")
+    parser.add_argument("--libraries", action="store_true", help="time libraries' own classes, and only compiled")
     parser.add_argument("--seconds", type=float, default=MOST_SECONDS, help="the most time for one model's turns")
-    parser.add_argument("--at-once", type=int, default=13, help="how many models share the GPU's memory")
+    parser.add_argument("--at-once", type=int, default=14, help="how many models share the GPU's memory")
     arguments = parser.parse_args()
-    ways = ["Inductor", "backend"] if arguments.compiled else list(WAYS)
-    names = [name for name in WORKLOADS if re.search(arguments.match, name)]
-    names = [name for name in names if not (arguments.compiled and WORKLOADS[name].eager_only)]
+    workloads, ways = (LIBRARY_WORKLOADS, COMPILED) if arguments.libraries else (OWN_WORKLOADS, tuple(WAYS))
+    names = [name for name in workloads if re.search(arguments.match, name)]
     if not names:
         parser.error(f"--match {arguments.match!r} picks no model")
     results.require_gpu()
@@ -232,8 +234,9 @@ def main() -> None:
                 for kind, figures in future.result().items():
                     measured.setdefault(kind, {})[name] = figures
     print(*(models_table(measured[kind], kind) for kind in TITLES if measured), sep="\n\n")
-    if measured and (arguments.output or list(measured["us"]) == list(WORKLOADS)):
-        print("Saved", results.save("models", measured, arguments.output or results.FOLDER))
+    if measured and (arguments.output or list(measured["us"]) == list(workloads)):
+        kind = "library-models" if arguments.libraries else "models"
+        print("Saved", results.save(kind, measured, arguments.output or results.FOLDER))
     if failed := [name for name in names if name not in measured.get("us", {})]:
         raise SystemExit(f"Not measured: {'; '.join(failed)}.")
 

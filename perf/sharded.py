@@ -124,7 +124,7 @@ def prepare(name: str, backward: bool) -> Measurement:
     def measure() -> Times:
         sets = [case.inputs(case.shape, "cuda") for _ in range(input_sets(moved))]
         with mirrored_ranks(RANKS) as group:
-            ways = {"cutenorm": partial(case.ours, group=group), "eager fp32": case.eager}
+            ways: dict[str, Any] = {"cutenorm": partial(case.ours, group=group), "eager fp32": case.eager}
             times = {way: device_time([timed_call(ways[way], each, backward) for each in sets]) for way in ways}
         return {way: round(time, 2) for way, time in {"copy": copy_time(moved), **times}.items()}
 

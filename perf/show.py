@@ -6,12 +6,20 @@ from pathlib import Path
 from . import results
 from .busy_card import busy_table
 from .host import host_table
-from .latency import between_gemms_table, latency_table
+from .latency import between_gemms_table, latency_table, layers_table
 from .models import HEADLINE, TITLES, gains_table, models_table
 from .report import case_table, summary_table
 from .scaling import scaling_table
+from .sharded import sharded_table
+from .warm_start import warm_start_table
 
-TIME_TABLES = {"busy": busy_table, "host": host_table, "latency": latency_table}
+TIME_TABLES = {
+    "busy": busy_table,
+    "host": host_table,
+    "latency": latency_table,
+    "layers": layers_table,
+    "sharded": sharded_table,
+}
 
 
 def tables_of(path: Path) -> dict[str, str]:
@@ -20,12 +28,15 @@ def tables_of(path: Path) -> dict[str, str]:
         return {"cases": case_table(recorded["cases"]), "summary": summary_table(recorded["cases"])}
     if "steps" in recorded:
         return {"times": scaling_table(recorded["steps"])}
+    if "seconds" in recorded:
+        return {"times": warm_start_table(recorded["seconds"])}
     if kind in TIME_TABLES:
         between = {"between GEMMs": between_gemms_table(recorded["us"])} if kind == "latency" else {}
         return {"times": TIME_TABLES[kind](recorded["us"])} | between
     tables = {key: models_table(recorded[key], key) for key in TITLES if key in recorded}
     if "peak_bytes" in recorded:
-        tables |= {"summary": gains_table(recorded), "headline": gains_table(recorded, HEADLINE)}
+        headline = [name for name in HEADLINE if name in recorded["us"]]
+        tables |= {"summary": gains_table(recorded), "headline": gains_table(recorded, headline)}
     return tables
 
 

@@ -10,10 +10,8 @@ from pathlib import Path
 import torch
 
 from . import results
-from .models import WAYS, WORKLOADS, built, step_of
+from .models import COMPILED, WAYS, WORKLOADS, built, step_of
 from .report import times_table
-
-COMPILED = ("Inductor", "backend")
 
 
 def first_step_seconds(name: str, way: str) -> float:
@@ -28,6 +26,10 @@ def first_step_seconds(name: str, way: str) -> float:
 def in_new_processes(jobs: list[tuple[str, str]]) -> list[float]:
     with ProcessPoolExecutor(len(jobs), get_context("spawn")) as pool:
         return list(pool.map(first_step_seconds, *zip(*jobs, strict=True)))
+
+
+def warm_start_table(measured: dict[str, dict[str, float]]) -> str:
+    return times_table("Seconds for the first step", measured, "{:.2f}".format)
 
 
 def main() -> None:
@@ -45,7 +47,7 @@ def main() -> None:
     # The first round fills the caches, unless they are full already.
     for (name, way), *seconds in zip(jobs, in_new_processes(jobs), in_new_processes(jobs), strict=True):
         measured.setdefault(name, {})[way] = min(seconds)
-    print(times_table("Seconds for the first step", measured, "{:.2f}".format))
+    print(warm_start_table(measured))
     print("Saved", results.save("warm-start", {"seconds": measured}, arguments.output))
 
 

@@ -22,6 +22,7 @@ from .examples import aliases, is_ever_written, tensors_of, value_of
 from .graph_nodes import facts, is_barrier, name_of, obstacle_in, readers_of, source_of
 from .norms import Norm, norms_in, rotations_in
 from .preparation import merge_equal_views, prepare
+from .products import rewrite_products
 from .regions import Neighbourhood, Region
 from .replay import RefusedStep, Replay
 from .report import Outcome, Stop, module_name
@@ -180,7 +181,9 @@ def stop_after(region: Region) -> Stop:
     return Stop(name_of(reader), obstacle_in(reader) or "it needs a later result, or taking it would move more bytes")
 
 
-def fuse_norms(graph: Graph, devices: tuple[str, ...], name_for: Callable[[Node], str] = module_name) -> list[Outcome]:
+def fuse_norms(
+    graph: Graph, devices: tuple[str, ...], name_for: Callable[[Node], str] = module_name, rewrite_gemms: bool = False
+) -> list[Outcome]:
     """Edits one graph, without its subgraphs, and says what became of each norm on these kinds of device."""
 
     def is_on_device(node: Node) -> bool:
@@ -196,6 +199,8 @@ def fuse_norms(graph: Graph, devices: tuple[str, ...], name_for: Callable[[Node]
         reason = "it changes a shape or a tangent in place, which the graph does not show"
         return [Outcome(name_for(each.root), (), unsettling[0], reason) for each in norms]
     prepare(graph)
+    if rewrite_gemms:
+        rewrite_products(norms)
     entries = Fuser(
         graph, norms + [each for each in rotations_in(graph) if is_on_device(each.root)], name_for
     ).fuse_all()

@@ -9,7 +9,7 @@ import inspect
 import os
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -24,8 +24,18 @@ from .report import log_entries
 
 OPTION = "pre_grad_custom_pass"
 ENABLED_DEVICES: tuple[str, ...] = ("cuda",)  # On the CPU, Inductor's own kernels beat our implementation in torch.
-is_enabled = False
-postponed: WeakKeyDictionary[Graph, tuple[str, ...]] = WeakKeyDictionary()
+
+
+class PassOptions(NamedTuple):
+    devices: tuple[str, ...]
+    rewrite_gemms: bool = False
+
+    def run(self, graph: Graph) -> None:
+        log_entries(fuse_norms(graph, self.devices, rewrite_gemms=self.rewrite_gemms))
+
+
+enabled: PassOptions | None = None
+postponed: WeakKeyDictionary[Graph, PassOptions] = WeakKeyDictionary()
 
 
 @cache
@@ -39,25 +49,25 @@ def is_before_cache_look_up() -> bool:
 
     def run_postponed(module: torch.nn.Module) -> None:
         for each in module.modules():
-            if isinstance(each, GraphModule) and (devices := postponed.pop(each.graph, None)):
-                log_entries(fuse_norms(each.graph, devices))
+            if isinstance(each, GraphModule) and (own := postponed.pop(each.graph, None)):
+                own.run(each.graph)
                 each.recompile()
 
     return call_before_autograd_traces(run_postponed)
 
 
 class NormPass(required(f"{INDUCTOR}.custom_graph_pass:CustomGraphPass")):  # type: ignore[misc]
-    def __init__(self, devices: tuple[str, ...], earlier: Sequence[Callable[[Graph], None]]) -> None:
-        self.devices, self.earlier = devices, earlier
+    def __init__(self, own: PassOptions, earlier: Sequence[Callable[[Graph], None]]) -> None:
+        self.own, self.earlier = own, earlier
         self.key = self.uuid()  # torch 2.11 asks for no uuid, and pickles the pass into its caches' keys.
 
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
         if is_before_cache_look_up():
-            postponed[graph] = self.devices
+            postponed[graph] = self.own
         else:
-            log_entries(fuse_norms(graph, self.devices))
+            self.own.run(graph)
 
     def uuid(self) -> str | None:
         """Names all that the pass's result depends on, for Inductor's caches. None keeps it out of them."""
@@ -70,17 +80,17 @@ class NormPass(required(f"{INDUCTOR}.custom_graph_pass:CustomGraphPass")):  # ty
             else []
         )
         kernels = compiler.identity() if compiler.is_installed() else os.environ.get("CUTENORM_BUNDLE")
-        return hashlib.sha256(repr((package_hash(), self.devices, cards, kernels, earlier)).encode()).hexdigest()
+        return hashlib.sha256(repr((package_hash(), self.own, cards, kernels, earlier)).encode()).hexdigest()
 
 
-def with_pass(options: dict[str, Any] | None, devices: tuple[str, ...]) -> dict[str, Any] | None:
+def with_pass(options: dict[str, Any] | None, own: PassOptions) -> dict[str, Any] | None:
     """Returns the options of a compile, with our pass behind its own."""
     present = (options or {}).get(OPTION, inductor(f"config:{OPTION}"))
     passes = list(present) if isinstance(present, list | tuple) else [present] if present else []
     if any(isinstance(each, NormPass) for each in passes):
         return options
     prepare_for_tracing()  # torch looks in its caches before any of our ops has run.
-    return {**(options or {}), OPTION: NormPass(devices, passes)}
+    return {**(options or {}), OPTION: NormPass(own, passes)}
 
 
 @cache
@@ -93,23 +103,24 @@ def wrap_inductors_entry() -> None:
     def compile_fx(*arguments: Any, **keywords: Any) -> Any:
         call = signature.bind(*arguments, **keywords)
         # A package of AOTInductor's must run where there is no Python, and so none of our kernels.
-        if is_enabled and state.aot_compilation is not True:
-            call.arguments["config_patches"] = with_pass(call.arguments.get("config_patches"), ENABLED_DEVICES)
+        if (own := enabled) and state.aot_compilation is not True:
+            call.arguments["config_patches"] = with_pass(call.arguments.get("config_patches"), own)
         return original(*call.args, **call.kwargs)
 
     home.compile_fx = compile_fx
 
 
-def switch(on: bool) -> bool:
-    """Returns whether it was on before."""
-    global is_enabled
-    if on:
+def switch(own: PassOptions | None) -> PassOptions | None:
+    """Turns the pass on with these options, or off with None. It returns the options from before."""
+    global enabled
+    if own:
         wrap_inductors_entry()
-    before, is_enabled = is_enabled, on
+    before, enabled = enabled, own
     return before
 
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any], mode: str | None, options: dict[str, Any] | None) -> Any:
     compile_with = inductor_compiler(mode, options)
-    compile_with.config = with_pass(compile_with.config, ALL_DEVICES)
+    own = PassOptions(ALL_DEVICES, rewrite_gemms=bool(enabled and enabled.rewrite_gemms))
+    compile_with.config = with_pass(compile_with.config, own)
     return compile_with(module, list(inputs))

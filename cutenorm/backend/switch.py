@@ -18,27 +18,31 @@ def inductor_pass() -> Any:
 class Enabled:
     """What `enable` returns. At the end of a `with` block it restores the state from before that call."""
 
-    def __init__(self, was_enabled: bool) -> None:
-        self.was_enabled = was_enabled
+    def __init__(self, earlier: Any) -> None:
+        self.earlier = earlier
 
     def __enter__(self) -> None:
         """`enable` has done the work already."""
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        inductor_pass().switch(self.was_enabled)
+        inductor_pass().switch(self.earlier)
 
 
-def enable() -> Enabled:
+def enable(*, rewrite_gemms: bool = False) -> Enabled:
     """Makes every later compile with Inductor, in any thread, fuse the norms of CUDA tensors with their neighbours.
 
     It can also be used as a context manager. What is compiled already stays as it is, until `torch.compiler.reset()`.
+    With `rewrite_gemms`, inference also reshapes the product before a norm, which may change that product's last bit.
     """
-    return Enabled(inductor_pass().switch(True))
+    if not isinstance(rewrite_gemms, bool):
+        raise TypeError(f"rewrite_gemms must be True or False, not {rewrite_gemms!r}")
+    module = inductor_pass()
+    return Enabled(module.switch(module.PassOptions(module.ENABLED_DEVICES, rewrite_gemms)))
 
 
 def disable() -> None:
     """Undoes `enable` for later compiles."""
-    inductor_pass().switch(False)
+    inductor_pass().switch(None)
 
 
 def explain(model: Any, /, *args: Any, **kwargs: Any) -> Explanation:

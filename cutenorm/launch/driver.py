@@ -42,6 +42,21 @@ def capture_tail(stream: int) -> tuple[int, ...] | None:
     return int(result[2]), *map(int, result[4] or ())
 
 
+def ends_with_split_k(tail: tuple[int, ...]) -> bool:
+    """Tests whether a capture's last node is the kernel in which cuBLAS adds up the parts of a split-K product."""
+    if len(tail) != 2:
+        return False
+    node = cuda.CUgraphNode(tail[1])
+    if cuda.cuGraphNodeGetType(node) != (SUCCESS, cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL):
+        return False
+    try:
+        parameters = checked(cuda.cuGraphKernelNodeGetParams(node), "reading a node")
+        name = cuda.cuFuncGetName(parameters.func) if int(parameters.func) else cuda.cuKernelGetName(parameters.kern)
+        return b"splitKreduce" in checked(name, "naming a kernel")
+    except RuntimeError:  # Drivers before CUDA 12.3 name no kernel.
+        return False
+
+
 def driver_version() -> str:
     version = checked(cuda.cuDriverGetVersion(), "reading its version")
     return f"{version // 1000}.{version % 1000 // 10}"
@@ -130,9 +145,10 @@ class Launcher:
 
 
 class SelectiveLauncher:
-    """In a CUDA graph, uses dependent launch only behind another such launch, which is known to signal early.
+    """In a CUDA graph, uses dependent launch only behind a kernel that is known to signal early.
 
-    There it saves a small norm 0.3 to 0.7 us on an H200. Behind a cuBLAS GEMM it costs 0.2 us.
+    On an H200 it saves a small norm 0.3 to 0.7 us behind another of ours, and about 0.8 us behind cuBLAS's split-K
+    reduction. Behind a plain GEMM or a pointwise kernel it costs 0.2 us.
     """
 
     last_tail: tuple[int, ...] | None = None  # Threads may race on it: that picks a slower launch, never a wrong one.
@@ -142,7 +158,7 @@ class SelectiveLauncher:
 
     def launch(self, addresses: Sequence[int], setting: Sequence[float], stream: int) -> None:
         tail = capture_tail(stream)
-        launcher = self.dependent if tail is None or tail == SelectiveLauncher.last_tail else self.ordinary
-        launcher.launch(addresses, setting, stream)
+        pays = tail is None or tail == SelectiveLauncher.last_tail or ends_with_split_k(tail)
+        (self.dependent if pays else self.ordinary).launch(addresses, setting, stream)
         if tail:
             SelectiveLauncher.last_tail = capture_tail(stream)

@@ -8,7 +8,7 @@ import torch
 import cutenorm
 from cutenorm.launch import driver
 
-from ..helpers import check, inputs, python, randn, run
+from ..helpers import check, inputs, kernels_of, python, randn, run
 
 pytestmark = pytest.mark.gpu
 
@@ -59,6 +59,23 @@ def test_small_norms_in_a_graph_use_dependent_launch_only_behind_one_another(mon
         cutenorm.rmsnorm(x + 1, weight)
         cutenorm.flashinfer.rmsnorm(x + 1, weight, enable_pdl=True)
     assert attributes == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(("rows", "inner"), [(16, 14336), (1, 8192), (16, 128)])
+def test_a_norm_in_a_graph_starts_early_behind_a_split_k_reduction_and_no_other_gemm(monkeypatch, rows, inner):
+    if torch.cuda.get_device_capability()[0] < 9:
+        pytest.skip("needs dependent launch")
+    left, right = randn(rows, inner, device="cuda"), randn(4096, inner, device="cuda")
+    is_split = "splitKreduce" in kernels_of(lambda: left @ right.t())[-1]
+    wanted, attributes, real = cutenorm.rmsnorm(-left @ right.t()), [], driver.launch_kernel
+    monkeypatch.setattr(
+        driver, "launch_kernel", lambda config, *rest: attributes.append(config.numAttrs) or real(config, *rest)
+    )
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = cutenorm.rmsnorm(left @ right.t())
+    left.neg_()
+    graph.replay()
+    assert attributes == [is_split] and torch.equal(y, wanted)
 
 
 def test_a_side_stream():
