@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 
 import torch
@@ -19,15 +19,20 @@ def census(entry_names: Iterable[str]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items())) or "no kernels"
 
 
-def run(arguments: Namespace) -> None:
-    print(f"cutenorm {__version__}, kernel source {source_hash()}")
+def versions() -> Iterator[str]:
+    """Yields a line for each package that matters, and for each GPU."""
+    yield f"cutenorm {__version__}, kernel source {source_hash()}"
     for package in ("torch", "cuda-bindings", "nvidia-cutlass-dsl"):
-        print(package, next((found.version for found in metadata.distributions(name=package)), "is not installed"))
+        yield f"{package} {next((found.version for found in metadata.distributions(name=package)), 'is not installed')}"
     for index in range(torch.cuda.device_count()):
         card = torch.cuda.get_device_properties(index)
-        print(f"GPU {index}: {card.name}, sm_{card.major}{card.minor}, driver for CUDA {driver_version()}")
+        yield f"GPU {index}: {card.name}, sm_{card.major}{card.minor}, driver for CUDA {driver_version()}"
     if not torch.cuda.device_count():
-        print("GPU: none")
+        yield "GPU: none"
+
+
+def run(arguments: Namespace) -> None:
+    print(*versions(), sep="\n")
     print(f"Cache {cache_folder()}: {census(file.name for file in cache_folder().glob('*/*.kernel'))}")
     if bundle := active_bundle():
         for name in bundle.names:

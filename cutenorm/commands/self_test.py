@@ -1,6 +1,7 @@
 """The main job: the norms against float64, then their speed, or with no GPU what the compiled kernels use."""
 
 import math
+import re
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import astuple
@@ -17,9 +18,12 @@ from ..planning.execution import recording
 from ..specs.target import Target
 from ..tables import table
 from .accuracy import Reference, error_over_bound, expected_in_groups
+from .info import versions
+from .kernel_checks import CHECKS, verdict
 from .timing import copy_time, device_time, input_sets
 
 EPS, WIDTH, GROUPS = 1e-6, 4096, 32
+TESTED_CARDS = re.compile(r"\bH[12]00\b")
 Norm = Callable[..., Tensor]
 # Ours, torch's, and the shapes that are timed. Images are channels-last.
 NORMS: dict[str, tuple[Norm, Norm, list[tuple[int, ...]]]] = {
@@ -85,27 +89,39 @@ def kernel_table() -> str:
     return table(["sm_90, bf16", *HEADERS], lines)
 
 
+def accuracy_verdict(name: str, device: str) -> str:
+    error = worst_error(name, device)
+    return "ok" if error <= 1 else f"WRONG, with {error:.3g} times the allowed error"
+
+
+def report_new_card(card: str) -> None:
+    """Checks every kind of kernel, and prints what a bug report needs. It ends the program if a check fails."""
+    print(f"cutenorm has never been run on this {card}, so every kind of kernel is checked first.\n", flush=True)
+    verdicts = {name: verdict(name, "cuda") for name in CHECKS}
+    print(*versions(), *(f"  {name}: {text}" for name, text in verdicts.items()), sep="\n")
+    if set(verdicts.values()) != {"ok"}:
+        raise SystemExit("\nSome kernels do not work on this card. Please paste the lines above into a bug report.")
+    print("\nAll are ok. The kernels are tuned for the H100 and H200, so they may be slower here.\n")
+
+
 def run(arguments: Namespace) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    errors = {name: worst_error(name, device) for name in NORMS}
-    works, where = max(errors.values()) <= 1, f"this {torch.cuda.get_device_name()}" if device == "cuda" else "the CPU"
+    if device == "cuda" and not TESTED_CARDS.search(card := torch.cuda.get_device_name()):
+        report_new_card(card)
+    verdicts = {name: accuracy_verdict(name, device) for name in NORMS}
+    works = set(verdicts.values()) == {"ok"}
+    where = f"this {torch.cuda.get_device_name()}" if device == "cuda" else "the CPU"
     if works:
         print(f"cutenorm works on {where}: the norms and their gradients are as accurate as promised.")
     else:
-        print(
-            f"cutenorm gives WRONG results on {where}. Please report it, with the output of `python -m cutenorm info`."
-        )
-    for name, error in errors.items():
-        print(f"  {name} against float64: {'ok' if error <= 1 else 'WRONG'}, {error:.0%} of the allowed error")
+        print(f"cutenorm gives WRONG results on {where}. Please paste these lines into a bug report.")
+        print(*versions(), sep="\n")
+    print(*(f"  {name} against float64: {text}" for name, text in verdicts.items()), sep="\n")
     if not works:
         raise SystemExit(1)
     if device == "cuda":
-        print(
-            "\nMicroseconds for one call; lower is better. A plain copy of the same bytes is the limit.\n", flush=True
-        )
+        print("\nMicroseconds for one call; lower is better. A copy of the same bytes is the limit.\n", flush=True)
         print(speed_table())
     else:
-        print(
-            "\nNo CUDA GPU was found, so the GPU kernels are compiled but not run. This is what they use:\n", flush=True
-        )
+        print("\nNo CUDA GPU was found, so the kernels are compiled but not run. This is what they use:\n", flush=True)
         print(kernel_table())

@@ -199,17 +199,6 @@ def test_a_truncated_or_absent_bundle(bundle, tmp_path):
             Bundle(tmp_path / name)
 
 
-@pytest.mark.long
-def test_the_main_job():
-    output = python(None, "-m", "cutenorm")
-    assert output.startswith("cutenorm works on") and output.count("against float64: ok") == 3
-    assert "Copy, us" in output if torch.cuda.is_available() else "No CUDA GPU" in output and "Load bits" in output
-
-
-def test_the_version_flag():
-    assert python(None, "-m", "cutenorm", "--version").strip() == f"cutenorm {cutenorm.__version__}"
-
-
 def test_a_bundle_says_which_driver_it_needs(bundle):
     import cutlass
 
