@@ -77,7 +77,8 @@ class SplitPart:
         is_wide = each.is_wide and each.broadcast is not Broadcast.TABLE
         shape = (*operand.shape[:-2], -1, -1) if each in looked_up(self.formula) else operand.shape
         shape = shape[:2] if self.formula.groups and not each.is_full_size else shape
-        return operand.redistribute(placements=[self.placement(at, shape, is_wide) for at in self.axes]).to_local()
+        placements = [self.placement(at, shape, is_wide) for at in self.axes]
+        return operand.detach().redistribute(placements=placements).to_local()  # torch 2.11 needs the detach.
 
     def output_placement(self, output: Output, shape: Sequence[int], axis: int | None) -> Placement:
         if axis is None or output.extent == "one":

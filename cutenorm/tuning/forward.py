@@ -144,6 +144,8 @@ def forward_tilings(spec: NormSpec, target: Target, few_rows: bool) -> Iterator[
         yield for_few_rows(spec, tiling)
     else:
         tiling = replace(tiling, block_rows=whole_warps(tiling, 128 // tiling.threads_per_row))
+        if tiling.threads > 256 and not target.is_tuned:  # With no bound, the compiler may spill to fit another block.
+            tiling = replace(tiling, blocks_per_sm=1)
         paired = replace(tiling, rows_per_thread=1 + (tiling.vectors == 1))
         yield with_prefetch(spec, for_many_rows(spec, target, paired))
         yield with_prefetch(spec, tiling)
