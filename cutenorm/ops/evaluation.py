@@ -22,7 +22,7 @@ from ..planning.axes import Strided
 from ..planning.detour import with_detours
 from ..planning.device import Device
 from ..planning.groups import as_rows, group_schedule
-from ..planning.launches import Schedule, forward_schedule
+from ..planning.launches import Schedule, backwards_if_it_only_reduces, forward_schedule
 from ..planning.operation import Allocation, Operation, Shape
 from ..planning.pairs import Job, in_turn, pair_schedule
 from ..planning.persistent_grid import backward_schedule, finished
@@ -212,5 +212,5 @@ class Evaluation(Operation):
         own = (
             pair_schedule(jobs, len(tensors), device) if is_pair else in_turn(jobs, [device] * len(jobs), len(tensors))
         )
-        schedule = finished(own, device)
+        schedule = finished(replace(own, launches=[*map(backwards_if_it_only_reduces, own.launches)]), device)
         return schedule if dependent == WHERE_IT_PAYS else replace(schedule, dependent_launch=bool(dependent))

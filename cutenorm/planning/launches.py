@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from .. import tuning
 from ..formula.analysis import looked_up, pairings, row_dtype
@@ -152,6 +153,24 @@ def forward_schedule(
     values = {**axes.values(), **values, "first_wave": device.resident_clusters(variant, shared_memory)}
     launch = Launch(variant, (blocks, 1), range(len(tensors)), values, shared_memory)
     return Schedule([launch], dependent_launch=None if tuning.has_few_rows(axes.rows, int(shape[-1])) else True)
+
+
+def backwards_if_it_only_reduces(launch: Launch) -> Launch:
+    """Lets a launch that stores only statistics walk its outermost axis from the end.
+
+    It then leaves the first rows in the L2 cache, where the launch that uses the statistics starts.
+    """
+    spec = launch.variant.spec
+    if not isinstance(spec, NormSpec) or spec.kernel != "forward":
+        return launch
+    is_aligned = all(each.access in (Access.VECTOR, Access.SCALAR) for each in spec.operands)
+    if not is_aligned or any(each.extent != "row" for each in spec.formula.outputs):
+        return launch
+    strides = {
+        f"{each.name}_stride0": launch.values[f"{each.name}_stride0"] if each.axes else 0 for each in spec.operands
+    }
+    offsets = [cast(int, (launch.values["size0"] - 1) * stride) for stride in strides.values()]
+    return replace(launch, values={**launch.values, **{name: -each for name, each in strides.items()}}, offsets=offsets)
 
 
 def transpose_schedule(x: Strided, device: Device) -> Schedule:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import zip_longest
 
 from ..formula.definition import Formula, Output
 from ..formula.graph import Broadcast, literal, operand
@@ -28,10 +29,10 @@ def strided_window(whole: Strided, cuts: Cuts) -> tuple[Strided, int]:
 def in_wholes(schedule: Schedule, starts: Sequence[Start], first_workspace: int) -> Schedule:
     """Turns a schedule whose tensors are windows into one for the whole tensors."""
     starts = [*starts, *((first_workspace + index, 0) for index in range(len(schedule.workspaces)))]
-    launches = [
-        replace(each, tensors=[starts[at][0] for at in each.tensors], offsets=[starts[at][1] for at in each.tensors])
-        for each in schedule.launches
-    ]
+    launches = []
+    for each in schedule.launches:
+        offsets = [starts[at][1] + own for at, own in zip_longest(each.tensors, each.offsets, fillvalue=0)]
+        launches.append(replace(each, tensors=[starts[at][0] for at in each.tensors], offsets=offsets))
     return replace(schedule, launches=launches)
 
 

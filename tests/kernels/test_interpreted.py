@@ -96,6 +96,22 @@ def test_gelu_and_its_derivative_are_within_the_last_bits_of_fp32():
     assert (ours[1] - wanted[1]).abs().max() <= 2**-22
 
 
+@pytest.mark.parametrize("joins", [False, True])
+def test_a_launch_that_only_reduces_walks_backwards_at_any_row_count(joins):
+    def statistics(x, scale, weight):
+        means = [(each * scale * weight).square().mean(-1, keepdim=True) for each in x.chunk(1 + joins, 1)]
+        return sum(means[1:], means[0])
+
+    for samples in (3, 5):
+        tensors = [randn(*shape, device="cpu", dtype=FP32) for shape in ((samples, 6, 64), (samples, 1, 64), (64,))]
+        with interpreted("sm_90") as launched:
+            actual = [
+                cutenorm.fuse(statistics)(tensors[0][:count], tensors[1][:count], tensors[2]) for count in (2, None)
+            ]
+        assert len(launched) == 2
+        torch.testing.assert_close(actual, [statistics(*tensors)[:2], statistics(*tensors)])
+
+
 SUBSETS = [each for size in range(1, 5) for each in itertools.combinations(("x", "weight", "bias", "pre_bias"), size)]
 
 
