@@ -22,21 +22,16 @@ ROOT = Path(__file__).parent.parent
 RECORD = ROOT / "tests/gpu-record.json"
 
 
-def run_tests(marks: str, processes: int) -> Counter[str]:
+def run_tests(marks: str, processes: int, on_spare_cores: bool = False) -> Counter[str]:
+    """With `on_spare_cores`, the tests see no GPU, and give way to all others."""
     with tempfile.NamedTemporaryFile(suffix=".xml") as report:
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "--long",
-            "-m",
-            marks,
-            f"-n{processes}",
-            f"--junitxml={report.name}",
-        ]
+        command = [sys.executable, "-m", "pytest", "-q", "--long", "--disable-warnings", "--tb=short", "-m", marks]
+        command += [f"-n{processes}", f"--junitxml={report.name}"]
         command += ["--dist=worksteal"] * (processes > 0)  # a few tests take a hundred times as long as most
-        if subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode:
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        if on_spare_cores:
+            command, environment = ["nice", *command], environment | {"CUDA_VISIBLE_DEVICES": ""}
+        if subprocess.run(command, cwd=ROOT, env=environment).returncode:
             raise SystemExit("A test failed, so no record is written.")
         suite = ElementTree.parse(report.name).getroot()[0].attrib
     return Counter(passed=int(suite["tests"]) - int(suite["skipped"]), skipped=int(suite["skipped"]))
@@ -53,11 +48,13 @@ def run_sanitizers() -> dict[str, int]:
 
 def run(arguments: argparse.Namespace) -> None:
     require_gpu()
-    with ThreadPoolExecutor() as pool:  # the huge tests need most of the GPU's memory, and these two jobs little
+    with ThreadPoolExecutor() as pool:  # the huge tests need most of the GPU's memory, and these three jobs little
         sanitizers, slow = pool.submit(run_sanitizers), pool.submit(run_tests, "gpu and slow", arguments.workers // 2)
+        long = pool.submit(run_tests, "long and not gpu", arguments.workers * 2 // 3, on_spare_cores=True)
         tests = run_tests("huge", 0)
-        tests.update(run_tests("(gpu and not huge and not slow) or (long and not gpu)", arguments.workers))
+        tests.update(run_tests("gpu and not huge and not slow", arguments.workers))
     tests.update(slow.result())
+    tests.update(long.result())
     record = {
         "source": package_hash(),
         "date": str(date.today()),

@@ -76,7 +76,7 @@ def merged_values(counts: Node, states: Mapping[Node, Node]) -> list[Node]:
 
 class Splitter:
     def __init__(self, formula: Formula, part: int) -> None:
-        self.formula, self.dtype = formula, formula.working_dtype
+        self.formula, self.part, self.dtype = formula, part, formula.working_dtype
         self.outputs = [each for each in formula.expanded.outputs if each.part == part]
         self.own = formula.parts[formula.part_numbers.index(part)].formula.operands
         self.stand_ins: dict[Node, Node] = {}  # Each merged value has an operand.
@@ -90,14 +90,14 @@ class Splitter:
     def next_round(self, reductions: Sequence[Node]) -> ReductionRound:
         means = [steps.centre(each.inputs[0]) for each in reductions if each.op == "deviations"]
         sent = {
-            each: operand(f"state {index}", Broadcast.ELEMENT, self.dtype)
+            each: operand(f"state {self.part}.{index}", Broadcast.ELEMENT, self.dtype)
             for index, each in enumerate(dict.fromkeys([*means, *reductions]))
         }
         outputs = [Output(state.name, self.over_own_columns(each), self.dtype, "row") for each, state in sent.items()]
         states = replace(self.launch(outputs), is_gradient=False) if sent else None
         counts, wholes = operand("counts", Broadcast.ELEMENT, self.dtype), [*sent, steps.per_column()]
         for each in wholes:
-            name = unused_name(f"merged {len(self.stand_ins)}", self.formula)
+            name = unused_name(f"merged {self.part}.{len(self.stand_ins)}", self.formula)
             self.stand_ins.setdefault(each, operand(name, Broadcast.ROW, self.dtype))
         merged = tuple(self.stand_ins[each] for each in wholes)
         pairs = zip(merged, merged_values(counts, sent), strict=True)
@@ -134,3 +134,15 @@ class Splitter:
 def stages_of(formula: Formula) -> list[Stages]:
     """Returns the stages of each of the formula's parts."""
     return [Splitter(formula, part).stages() for part in formula.part_numbers]
+
+
+@lru_cache(maxsize=1024)
+def side_by_side(*formulas: Formula) -> Formula:
+    """Returns one formula with a part for each of these, which are the same stage of different parts."""
+    operands = tuple(dict.fromkeys(each for formula in formulas for each in formula.operands))
+    outputs = [
+        replace(each, part=part, like=None if each.like is None else operands.index(formula.operands[each.like]))
+        for part, formula in enumerate(formulas)
+        for each in formula.outputs
+    ]
+    return replace(formulas[0], operands=operands, outputs=tuple(outputs))

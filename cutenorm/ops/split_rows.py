@@ -73,7 +73,7 @@ class SplitPart:
             own = axis - (self.x.dim() - len(shape)) if is_wide or axis < self.x.dim() - 1 else -1
         return Shard(own) if own >= 0 and shape[own] == self.x.shape[axis] else Replicate()
 
-    def local(self, each: Node, operand: DTensor) -> Tensor:
+    def local(self, each: Node, operand: Any) -> Tensor:
         is_wide = each.is_wide and each.broadcast is not Broadcast.TABLE
         shape = (*operand.shape[:-2], -1, -1) if each in looked_up(self.formula) else operand.shape
         shape = shape[:2] if self.formula.groups and not each.is_full_size else shape

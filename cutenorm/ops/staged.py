@@ -1,8 +1,9 @@
 """Runs a formula on one rank's shard of its rows, a stage at a time, with no autograd. See formula/stages.py."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formula.definition import Formula, Part
-from ..formula.stages import ReductionRound, Stages, is_statistic, stages_of
+from ..formula.stages import ReductionRound, Stages, is_statistic, side_by_side, stages_of
 from ..formula.text import to_text
 from ..torch_private import collectives, process_group_named
 from .calls import already_described, call
@@ -37,6 +38,27 @@ def operation_of_stage(whole: Evaluation, formula: Formula) -> Evaluation:
     return evaluation(whole.request.dependent_launch, to_text(formula), tuple(whole.request.numbers))
 
 
+class StageCall(NamedTuple):
+    formula: Formula
+    operands: Sequence[Tensor]
+    destinations: Sequence[Tensor] = ()
+
+    def launch(self, whole: Evaluation) -> Sequence[Tensor]:
+        return call(already_described, operation_of_stage(whole, self.formula), [*self.operands, *self.destinations])
+
+
+def launch_all(whole: Evaluation, calls: Sequence[StageCall]) -> list[Sequence[Tensor]]:
+    """Returns each call's outputs. Two calls share a launch, so that Q and K read their tables once."""
+    shapes = [element_shape(each.formula, [tensor.shape for tensor in each.operands]) for each in calls]
+    if len(calls) != 2 or any(map(is_empty, shapes)):
+        return [each.launch(whole) for each in calls]
+    first, second = calls
+    both = side_by_side(first.formula, second.formula)
+    known = {node: tensor for each in calls for node, tensor in zip(each.formula.operands, each.operands, strict=True)}
+    results = StageCall(both, [*known.values()], [*first.destinations, *second.destinations]).launch(whole)
+    return [results[: len(first.formula.outputs)], results[len(first.formula.outputs) :]]
+
+
 class ShardRun:
     """One part of a formula on its way through its stages."""
 
@@ -58,37 +80,46 @@ class ShardRun:
     def width(self) -> int:
         return math.prod(self.shape[1:]) // self.formula.groups if self.formula.groups else self.shape[-1]
 
-    def launch(self, formula: Formula, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return call(already_described, operation_of_stage(self.operation, formula), tensors)
+    def call_of(self, formula: Formula, destinations: Sequence[Tensor] = ()) -> StageCall:
+        return StageCall(formula, [self.known[each] for each in formula.operands], destinations)
 
-    def operands_of(self, formula: Formula) -> list[Tensor]:
-        return [self.known[each] for each in formula.operands]
-
-    def message(self, stage: ReductionRound) -> list[Tensor]:
+    def message(self, stage: ReductionRound, states: Sequence[Tensor]) -> list[Tensor]:
         """Returns this rank's states, each flat, and then its count of a row's elements."""
-        states = self.launch(stage.states, self.operands_of(stage.states)) if stage.states else ()
         dtype, device = getattr(torch, str(stage.merged[0].dtype)), next(iter(self.known.values())).device
         return [*(each.flatten() for each in states), torch.full((1,), self.width, dtype=dtype, device=device)]
 
     def merge(self, stage: ReductionRound, messages: Sequence[Tensor]) -> None:
         """Takes the messages of all ranks, each with the ranks along its last axis."""
         *states, counts = messages
-        merged = self.launch(stage.merge, [counts.expand(math.prod(self.rows), -1), *states])
+        merged = StageCall(stage.merge, [counts.expand(math.prod(self.rows), -1), *states]).launch(self.operation)
         self.known |= {each: value.view(self.rows) for each, value in zip(stage.merged, merged, strict=True)}
 
-    def outputs(self) -> Sequence[Tensor]:
+    def with_statistics(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Completes the last stage's outputs on a rank with no columns, where that stage computes nothing."""
         last, statistics = self.stages.last, self.stages.statistics
-        outputs = self.launch(last, [*self.operands_of(last), *self.destinations])
         if not (statistics and is_empty(self.shape[-1:])):
             return outputs
-        rows = iter(self.launch(statistics, self.operands_of(statistics)))
+        rows = iter(self.call_of(statistics).launch(self.operation))
         return [next(rows) if is_statistic(kind) else each for kind, each in zip(last.outputs, outputs, strict=True)]
+
+
+def run_round(operation: Evaluation, stages: Mapping[ShardRun, ReductionRound], groups: Sequence[str]) -> None:
+    """Runs one round of reductions of all the parts, with one collective for each process group."""
+    calls = {run: run.call_of(stage.states) for run, stage in stages.items() if stage.states}
+    states = dict(zip(calls, launch_all(operation, [*calls.values()]), strict=True))
+    own = [each for run, stage in stages.items() for each in run.message(stage, states.get(run, ()))]
+    everyones = torch.cat(own)
+    for name in groups:
+        everyones = gathered(everyones, name)
+    messages = iter(everyones.flatten(0, -2).t().split([each.shape[0] for each in own]))
+    for run, stage in stages.items():
+        run.merge(stage, [next(messages) for _ in stage.merge.operands])
 
 
 def run_stages(operation: Evaluation, tensors: Sequence[Tensor], groups: Sequence[str]) -> list[Tensor]:
     """Returns this rank's outputs. The rows are shared out along each of the process groups with these names.
 
-    All of a formula's parts share each collective. Every rank merges the same states in the same order.
+    Every rank merges the same states in the same order.
     """
     formula, rank = operation.formula, 0
     for group in map(process_group_named, groups):
@@ -96,17 +127,13 @@ def run_stages(operation: Evaluation, tensors: Sequence[Tensor], groups: Sequenc
     pairs = zip(formula.parts, stages_of(formula), strict=True)
     runs = [ShardRun(operation, part, stages, tensors, rank) for part, stages in pairs]
     for number in range(max(len(run.stages.rounds) for run in runs)):
-        stages = {run: run.stages.rounds[number] for run in runs if number < len(run.stages.rounds)}
-        own = [each for run, stage in stages.items() for each in run.message(stage)]
-        everyones = torch.cat(own)
-        for name in groups:
-            everyones = gathered(everyones, name)
-        messages = iter(everyones.flatten(0, -2).t().split([each.shape[0] for each in own]))
-        for run, stage in stages.items():
-            run.merge(stage, [next(messages) for _ in stage.merge.operands])
+        run_round(
+            operation, {run: run.stages.rounds[number] for run in runs if number < len(run.stages.rounds)}, groups
+        )
+    results = launch_all(operation, [run.call_of(run.stages.last, run.destinations) for run in runs])
     outputs = {
         index: each
-        for part, run in zip(formula.parts, runs, strict=True)
-        for index, each in zip(part.outputs, run.outputs(), strict=True)
+        for part, run, own in zip(formula.parts, runs, results, strict=True)
+        for index, each in zip(part.outputs, run.with_statistics(own), strict=True)
     }
     return [outputs[index] for index in sorted(outputs)]

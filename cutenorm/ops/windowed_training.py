@@ -59,7 +59,8 @@ def scattered(gradient: Tensor, table: Tensor, index: Tensor) -> Tensor:
     terms = gradient.sum_to_size(shape).reshape(-1, shape[-1])
     if gradient.element_size() == 2 and holds(rows <= FEW_TABLE_ROWS, if_unknown=False):
         return (index == torch.arange(rows, device=index.device)[:, None]).to(terms.dtype) @ terms
-    return gradient.new_zeros(rows + 1, shape[-1]).index_put((index,), terms, accumulate=True)[:rows]
+    terms = terms.to(torch.promote_types(terms.dtype, torch.float32))  # A scatter rounds after every term.
+    return terms.new_zeros(rows + 1, shape[-1]).index_put((index,), terms, accumulate=True)[:rows].to(gradient.dtype)
 
 
 class WindowedTraining(Training):

@@ -165,7 +165,11 @@ def spread(
     }
     launches, workspaces, earlier = [], list[int](), list[int]()
     # A pass that starts early would crowd onto the idle SMs: 128 blocks took 251 us so, and 171 with one on each.
-    is_sparse = sample.is_gradient and samples * spec.slabs * splits < device.multiprocessors
+    # The last stage of a sharded norm follows a tiny launch, so it finds all SMs idle.
+    blocks = samples * spec.slabs * splits
+    is_sparse = sample.is_gradient and (
+        blocks < device.multiprocessors if spec.rounds else blocks <= device.multiprocessors
+    )
     least = limiting_shared_memory(1, device.target) if is_sparse and device.target.throttled else 0
 
     def workspace(size: int) -> int:
@@ -173,13 +177,14 @@ def spread(
         return len(spec.operands) + len(workspaces) - 1
 
     for each in specs:
-        reductions, grid = each.reductions_of(each.passes[0]), (samples * spec.slabs * splits, 1)
+        reductions = each.reductions_of(each.passes[0])
         written = [workspace(lists * length * state_pitch(reductions))] if reductions else []
         shared_memory = max(least, each.spread_bytes)
         tensors = [*range(len(spec.operands)), *earlier, *written]
-        # A last pass that only stores statistics visits no pixel.
+        # A last pass that only stores statistics visits no pixel, and needs one block for each slab.
         reads = reductions or any(output.extent == "element" for output in each.outputs_of(each.passes[0]))
-        given = {**values, **own, **({} if reads else {"iterations": 0})}
+        given = {**values, **own, **({} if reads else {"iterations": 0, "splits": 1})}
+        grid = (blocks if reads else samples * spec.slabs, 1)
         launches.append(Launch(device.pick([Variant(each, device.target)]), grid, tensors, given, shared_memory))
         if written and runs:
             shorten = ShortenSpec(STEPS[reductions[0].op].merge == "moments", state_pitch(reductions))

@@ -43,5 +43,5 @@ def tiling_for(spec: NormSpec, target: Target, few_rows: bool) -> Tiling | None:
         else backward_tilings(spec, target, few_rows)
     )
     if any(operand.access is Access.COLUMN_MAJOR for operand in spec.operands):
-        tilings = column_major_tilings(spec, next(tilings))
+        tilings = column_major_tilings(spec, target, next(tilings))
     return next((each for each in tilings if shared_memory_bound(spec, each) <= target.shared_memory), None)

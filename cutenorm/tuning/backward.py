@@ -7,7 +7,7 @@ from ..formula.analysis import pairings
 from ..specs.rows import NormSpec
 from ..specs.target import Target
 from ..specs.tiling import WARP, BackwardTiling, RowSplit, ceil_div, shared_memory_bound, vector_size_of
-from .counts import column_sums, full_size_count, is_crowded, is_long, row_bytes
+from .counts import accumulators, column_sums, full_size_count, is_16_bit, is_crowded, is_long, row_bytes
 from .row_split import best_split, cluster_split, rotated_split, row_split, whole_warps
 
 KIB = 1024
@@ -20,6 +20,13 @@ def has_short_segments(segments: int, rows: int, width: int) -> bool:
 def is_heavy(spec: NormSpec) -> bool:
     """Tests whether a backward needs many registers, and many instructions for each byte."""
     return column_sums(spec) > 1 or is_crowded(spec)
+
+
+def rotates_two_wide_rows(spec: NormSpec, split: RowSplit) -> bool:
+    """Tests for Q and K normalised across heads, all in 16 bits. Two tokens then just fit in an SM's registers."""
+    is_plain = bool(pairings(spec.formula)) and not is_crowded(spec) and column_sums(spec) == accumulators(spec) == 2
+    fills_half = full_size_count(spec) == 4 and (split.threads_per_row, split.vectors) == (256, 2)
+    return is_plain and is_16_bit(spec) and fills_half
 
 
 def most_threads(spec: NormSpec, vectors: int) -> int:
@@ -107,8 +114,15 @@ def backward_tilings(spec: NormSpec, target: Target, short_segments: bool) -> It
         threads = 256 if spares_registers else most_threads(spec, tiling.vectors)
         most_rows = min(max(most_bytes // bytes_per_row, least_rows), threads // tiling.threads_per_row)
         block_rows = whole_warps(tiling, most_rows if tiling.cluster == 1 else 1)
+        if target.is_tuned and rotates_two_wide_rows(spec, tiling):  # 1.20 -> 1.10 at width 4096 on an H100.
+            block_rows = 2
         early = (tiling.vectors < 4 or tiling.threads_per_row <= 256) and not spares_registers
         tiling = replace(tiling, block_rows=block_rows, blocks_per_sm=1, early_parameters=early, prefetched_tiles=1)
+        if accumulators(spec) > 3 and block_rows == 2 and tiling.warps > 1:
+            # The rows then share no barrier: 1.43 -> 1.30 on an H100, for a choice between two modulations.
+            apart = replace(tiling, block_rows=1, blocks_per_sm=2, stages=3)
+            if 2 * shared_memory_bound(spec, apart) < target.shared_memory - 2 * KIB:
+                yield apart
         # At width 5120, two stages (40 KB) took 1.14, three 1.03 and four 1.02.
         for stages in range(max(3, min(6, ceil_div(64 * KIB, block_rows * bytes_per_row))), 1, -1):
             yield replace(tiling, stages=stages)

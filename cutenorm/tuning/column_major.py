@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from ..specs.rows import NormSpec
+from ..specs.rows import NormSpec, Role
 from ..specs.target import Target
 from ..specs.tiling import WARP, BackwardTiling, ForwardTiling, RowSplit, Tiling, power_of_two
-from .counts import full_size_count, row_bytes
+from .counts import accumulators, column_sums, full_size_count, is_16_bit, row_bytes
 
 TILE_BYTES = 48 * 1024  # Twice that took 1.26 at width 768, against 1.15.
 LOOKAHEAD_BYTES = {"forward": 8 * 2**20, "backward": 9 * 2**19}
@@ -21,7 +21,7 @@ def is_too_wide(width: int, element_bytes: int, target: Target) -> bool:
     return FEWEST_TILE_ROWS * width * element_bytes > 0.6 * target.shared_memory
 
 
-def column_major_tilings(spec: NormSpec, plain: RowSplit) -> Iterator[Tiling]:
+def column_major_tilings(spec: NormSpec, target: Target, plain: RowSplit) -> Iterator[Tiling]:
     """Yields the tilings for column-major operands, the best first."""
     if plain.cluster == 1 and plain.column_tiles == 1:
         threads = 128 if spec.width < NARROW else 256
@@ -30,7 +30,9 @@ def column_major_tilings(spec: NormSpec, plain: RowSplit) -> Iterator[Tiling]:
         if spec.kernel == "forward":
             yield from forward_tiles(spec, ForwardTiling(*split, block_rows=block_rows, early_parameters=True))
         else:
-            yield from backward_tiles(spec, BackwardTiling(*split, block_rows=block_rows, early_parameters=True))
+            yield from backward_tiles(
+                spec, target, BackwardTiling(*split, block_rows=block_rows, early_parameters=True)
+            )
 
 
 def with_heights(spec: NormSpec, tiling: Kind, tallest: int, most_bytes: int) -> Iterator[Kind]:
@@ -54,7 +56,12 @@ def forward_tiles(spec: NormSpec, tiling: ForwardTiling) -> Iterator[ForwardTili
         yield replace(each, prefetched_tiles=each.lookahead)
 
 
-def backward_tiles(spec: NormSpec, tiling: BackwardTiling) -> Iterator[BackwardTiling]:
+def backward_tiles(spec: NormSpec, target: Target, tiling: BackwardTiling) -> Iterator[BackwardTiling]:
+    has_narrow_loads = any(each.run * each.itemsize < 4 for each in spec.having(Role.FULL_SIZE))
+    is_light = full_size_count(spec) == 2 and max(accumulators(spec), column_sums(spec), spec.costly_steps) <= 1
+    if has_narrow_loads and is_light and is_16_bit(spec) and tiling.block_rows >= 32 and target.is_tuned:
+        # Those cannot be copied ahead, so more blocks must hide them: 1.55 -> 1.27 for a padded gradient on an H100.
+        yield replace(tiling, next_tile=True, blocks_per_sm=512 // tiling.threads)
     # A backward that has an SM to itself gains from the tallest tile: 1.27 -> 1.24 at width 384.
     for each in with_heights(spec, tiling, 64, TILE_BYTES if spec.width < NARROW else 2 * TILE_BYTES):
         # Copying the next tile ahead took 1.24 -> 1.12 at width 96, and 1.64 -> 1.27 at width 384.

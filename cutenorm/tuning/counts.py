@@ -31,6 +31,11 @@ def accumulators(spec: NormSpec) -> int:
     return sum(output.spans is not None and output.extent == "element" for output in spec.formula.outputs)
 
 
+def is_16_bit(spec: NormSpec) -> bool:
+    """Tests whether all rows, parameters and tables are in 16 bits, and so take the fewest registers."""
+    return all(each.itemsize == 2 for each in spec.operands if each.role not in (Role.SIDE, Role.SUM))
+
+
 def writes_bytes(spec: NormSpec) -> bool:
     return any(each.written and each.itemsize == 1 and each.role is not Role.SIDE for each in spec.operands)
 
@@ -46,8 +51,8 @@ def updates_a_residual(spec: NormSpec) -> bool:
 
 
 def is_long(spec: NormSpec) -> bool:
-    """Tests whether the formula has steps of many instructions beside its arithmetic: random bits, or a rotation."""
-    return any(each.op in ("dropout", "rotate") for each in spec.formula.nodes)
+    """Tests whether the formula has slow steps beside its arithmetic: random bits, a rotation or a pick."""
+    return any(each.op in ("dropout", "rotate", "pick") for each in spec.formula.nodes)
 
 
 def is_crowded(spec: NormSpec) -> bool:

@@ -93,6 +93,8 @@ def with_few_blocks(spec: NormSpec, tiling: ForwardTiling) -> ForwardTiling | No
 
 def for_many_rows(spec: NormSpec, target: Target, tiling: ForwardTiling) -> ForwardTiling:
     early = parameter_registers(spec, tiling) <= 32 and tiling.threads_per_row <= 512
+    if not spec.formula.operands:  # It fills a border. On an H100, a padded norm took 1.08 with one row, and 1.02 so.
+        return replace(tiling, rows_per_thread=2)
     if spec.having(Role.TABLE) and spec.width % tiling.vector_size == 0:
         held = max(1, min(spec.table_run, 4 // (tiling.vectors * max(1, full_size_count(spec)))))
         return replace(tiling, rows_per_thread=held, stages=1, early_parameters=early)

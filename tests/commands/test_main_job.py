@@ -15,10 +15,10 @@ from ..planning.test_plans import launches_of
 
 
 @pytest.mark.long
-def test_the_main_job():
-    output = python(None, "-m", "cutenorm")
+def test_the_main_job(device):
+    output = python(None, "-m", "cutenorm", **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}))
     assert "cutenorm works on" in output and output.count("against float64: ok\n") == 3
-    assert "Copy, us" in output if torch.cuda.is_available() else "No CUDA GPU" in output and "Load bits" in output
+    assert "Copy, us" in output if device == "cuda" else "No CUDA GPU" in output and "Load bits" in output
 
 
 def test_the_version_flag():

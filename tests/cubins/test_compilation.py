@@ -102,15 +102,15 @@ def test_a_cache_that_cannot_be_written_costs_a_warning(tmp_path, monkeypatch):
 
 
 @pytest.mark.long
-def test_eight_processes_on_one_cold_cache(empty_cache):
+def test_eight_processes_on_one_cold_cache(device, empty_cache):
     code = """
-        import torch, cutenorm
+        import sys, torch, cutenorm
         from tests.cubins.test_compilation import forward_variant, sources
         assert sources.compiled(forward_variant()).image
-        x = torch.full((16, 256), 3.0, dtype=torch.bfloat16, device="cuda" if torch.cuda.is_available() else "cpu")
+        x = torch.full((16, 256), 3.0, dtype=torch.bfloat16, device=sys.argv[1])
         assert torch.equal(cutenorm.rmsnorm(x, x[0]), x)
     """
-    for process in [start_python(code) for _ in range(8)]:
+    for process in [start_python(code, device) for _ in range(8)]:
         finish(process)
     assert cache.read(forward_variant()) and not list(empty_cache.glob("*/*.draft"))
 

@@ -15,7 +15,6 @@ from scripts import sweep_transformers
 from ..backend.test_backend import fusing_backend
 from ..helpers import BF16, DTYPES, FP32, ROOT, assert_within_contract, check, kernels_of
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ACTIVATIONS = load_file(ROOT / "tests/data/activations.safetensors")
 TEXT = {
     "hidden_size": 128,
@@ -63,9 +62,9 @@ def pretrained(kind, name):
     [("google-t5/t5-small", "AutoModelForSeq2SeqLM", 32), ("openai-community/gpt2", "AutoModelForCausalLM", 25)],
 )
 @pytest.mark.long
-def test_patched_and_compiled_pretrained_models_generate_the_same_tokens(name, kind, norms):
-    model, tokenizer = pretrained(kind, name).to(DEVICE), pretrained("AutoTokenizer", name)
-    prompt = tokenizer("translate English to German: The house is wonderful, and", return_tensors="pt").to(DEVICE)
+def test_patched_and_compiled_pretrained_models_generate_the_same_tokens(device, name, kind, norms):
+    model, tokenizer = pretrained(kind, name).to(device), pretrained("AutoTokenizer", name)
+    prompt = tokenizer("translate English to German: The house is wonderful, and", return_tensors="pt").to(device)
     generate = partial(model.generate, **prompt, max_new_tokens=20, do_sample=False)
     before = generate()
     assert len(cutenorm.patch(model).replaced) == norms
@@ -76,8 +75,8 @@ def test_patched_and_compiled_pretrained_models_generate_the_same_tokens(name, k
 
 
 @pytest.mark.long
-def test_patched_and_compiled_dinov2_keeps_its_features():
-    model, pixels = pretrained("AutoModel", "facebook/dinov2-small").to(DEVICE), torch.randn(2, 3, 56, 56).to(DEVICE)
+def test_patched_and_compiled_dinov2_keeps_its_features(device):
+    model, pixels = pretrained("AutoModel", "facebook/dinov2-small").to(device), torch.randn(2, 3, 56, 56).to(device)
     with torch.no_grad():
         wanted = model(pixels).last_hidden_state
         assert len(cutenorm.patch(model).replaced) == 25

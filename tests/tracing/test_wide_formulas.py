@@ -270,6 +270,13 @@ def test_an_index_out_of_range_reads_zeros(device):
     check_indices_out_of_range(device)
 
 
+@pytest.mark.parametrize("rows", [6, 100])
+def test_a_row_that_many_tokens_pick_sums_their_gradients_in_fp32(device, rows):
+    x, table = randn(4096, 8, device=device), randn(rows, 8, device=device, grad=True)
+    y = cutenorm.fuse(lambda x, table, index: F.rms_norm(x, (8,)) + table[index])(x, table, x.new_ones(4096).long())
+    assert torch.autograd.grad(y, table, torch.ones_like(y))[0][1].tolist() == [4096] * 8
+
+
 def test_an_index_out_of_range_reads_no_memory():
     with interpreted("sm_90"):
         check_indices_out_of_range("cpu")

@@ -12,7 +12,8 @@ class SlabCoordinates(NoLoopState):
         self.spec, self.tiling, self.arguments = spec, spec.tiling, arguments
         tiling, self.index_type = spec.tiling, Int64 if spec.long_indices else Int32
         # Every other launch goes backwards, and so starts with what the one before it left in the L2 cache.
-        self.goes_back = not spec.is_on_chip and spec.passes[0] % 2 == 1
+        # A formula with no reductions is the last stage of a sharded norm, and so a second launch too.
+        self.goes_back = not spec.is_on_chip and (spec.passes[0] % 2 == 1 or not spec.rounds)
         cluster, self.rank = split_index(cute.arch.block_idx()[0], tiling.cluster)
         self.sample, slab = split_index(
             cute.arch.grid_dim()[0] - 1 - cluster if self.goes_back else cluster, spec.slabs
