@@ -48,12 +48,12 @@ def run_sanitizers() -> dict[str, int]:
 
 def run(arguments: argparse.Namespace) -> None:
     require_gpu()
-    with ThreadPoolExecutor() as pool:  # the huge tests need most of the GPU's memory, and these three jobs little
+    with ThreadPoolExecutor() as pool:
         sanitizers, slow = pool.submit(run_sanitizers), pool.submit(run_tests, "gpu and slow", arguments.workers // 2)
-        long = pool.submit(run_tests, "long and not gpu", arguments.workers * 2 // 3, on_spare_cores=True)
-        tests = run_tests("huge", 0)
-        tests.update(run_tests("gpu and not huge and not slow", arguments.workers))
-    tests.update(slow.result())
+        long = pool.submit(run_tests, "long and not gpu", arguments.workers, on_spare_cores=True)
+        tests = run_tests("gpu and not huge and not slow", arguments.workers)
+        tests.update(slow.result())
+        tests.update(run_tests("huge", 0))  # They need most of the GPU's memory.
     tests.update(long.result())
     record = {
         "source": package_hash(),

@@ -56,3 +56,11 @@ def patch_takes_small_tensors(request, monkeypatch):
     """The tests' tensors are small, so by default `patch` would train many of them with torch's kernels."""
     if "default_min_elements" not in request.keywords:
         monkeypatch.setitem(cutenorm.patch.__kwdefaults__, "min_elements", 0)
+
+
+@pytest.fixture(autouse=True)
+def gpu_memory_returned():
+    """Many workers share one card, and each would keep all the memory that its largest test took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()

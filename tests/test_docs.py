@@ -1,22 +1,31 @@
 """The docs' Python examples run. A page's examples share their names, as they do for a reader."""
 
+import os
 import re
+from unittest import mock
 
 import pytest
+import torch
 
 import cutenorm
 
 from .helpers import ROOT
 
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
-MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [page for page in MANUAL if EXAMPLE.search(page.read_text())]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples(page):
-    exec(compile("\n".join(EXAMPLE.findall(page.read_text())), str(page), "exec"), {"__name__": "example"})
-    cutenorm.disable()
+@mock.patch.dict(os.environ)  # Trainer sets variables.
+def test_examples(page, device, fresh_dynamo):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the examples pick the GPU")
+    try:
+        exec(compile("\n".join(EXAMPLE.findall(page.read_text())), str(page), "exec"), {"__name__": "example"})
+    finally:
+        cutenorm.disable()
+        torch.set_float32_matmul_precision("highest")  # Trainer changes it.
 
 
 def test_the_tour_of_the_kernels_quotes_real_code():

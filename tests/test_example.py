@@ -1,4 +1,4 @@
-"""examples/rmsnorm.py, in the interpreter and on a GPU."""
+"""examples/rmsnorm.py in the interpreter and on a GPU, and examples/sharded.py under torchrun."""
 
 import struct
 
@@ -9,7 +9,7 @@ from cutenorm.commands.accuracy import Reference
 from examples import rmsnorm as example
 from scripts.canaries import require_contract
 
-from .helpers import randn
+from .helpers import python, randn
 from .interpreter.card import span_of
 from .interpreter.machine import Grid, InterpretedKernel
 from .interpreter.parser import parse
@@ -33,3 +33,9 @@ def test_it_meets_the_contract(device, width):
 def test_it_names_a_bad_argument():
     with pytest.raises(ValueError, match="x must be a contiguous bf16 CUDA tensor"):
         example.rmsnorm(torch.ones(2, 8), torch.ones(8))
+
+
+@pytest.mark.long
+def test_torchrun_runs_the_sharded_norms():
+    command = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    assert python("", *command, "-m", "examples.sharded", CUDA_VISIBLE_DEVICES="").count(": ok") == 3

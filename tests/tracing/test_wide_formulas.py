@@ -218,7 +218,8 @@ def test_the_kernels_give_the_cpu_implementations_results(name):
 @pytest.mark.parametrize("name", [name for name in SHAPES if name != "indexed"])
 def test_autograd_copies_no_slice(name):
     function, tensors = case(name, "cpu")
-    pending, steps = [each.grad_fn for each in listed(fuse(function)(*tensors))], set()
+    results = listed(fuse(function)(*tensors))
+    pending, steps = [each.grad_fn for each in results], set()
     while pending:
         steps.add(type(step := pending.pop()).__name__)
         pending += [each for each, _ in step.next_functions if each]
