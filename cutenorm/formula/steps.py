@@ -204,8 +204,9 @@ Step(
     derivative=lambda g, y, a: (g * exp(-(a * a)) * (2 / math.sqrt(math.pi)),), zero_if=all, costly=True,
     is_torch_op=True,
 )
+# torch's own sigmoid takes another exponential for a tensor's last elements, so a row's bits would depend on its place.
 sigmoid = Step(
-    "sigmoid", 1, dsl=lambda dsl, a: dsl.sigmoid(a), torch=lambda a: a.sigmoid(),
+    "sigmoid", 1, dsl=lambda dsl, a: dsl.sigmoid(a), torch=lambda a: ((-a).exp() + 1).reciprocal(),
     derivative=lambda g, y, a: (g * (y * (1.0 - y)),), costly=True, is_torch_op=True, is_activation=True,
 )
 Step(

@@ -218,3 +218,10 @@ def test_tensors_and_numbers_must_fit_the_formula():
         run(TEXT, (1.0, 2.0))
     with pytest.raises(TypeError, match="weight's dtype"):
         run(TEXT.replace('"column","float32"', '"column","float16"'))
+
+
+@pytest.mark.parametrize("name", [name for name, step in STEPS.items() if step.costly and step.arity == 1])
+def test_the_cpu_gives_an_element_the_same_bits_wherever_it_stands(name):
+    """torch computes whole vectors and a tensor's last elements with different code."""
+    values, form = torch.randn(3000) * 3, STEPS[name].torch
+    assert torch.equal(torch.cat([form(each) for each in values.split(3)]), form(values))
