@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .model_zoo import Inputs, Workload, from_transformers, noise, tokens
+from .model_zoo import Backend, Inputs, Workload, from_transformers, noise, tokens
 
 NEW_TOKENS = 32
 
@@ -34,7 +34,7 @@ def small_qwen3_with_head() -> nn.Module:
     return transformers.Qwen3ForCausalLM(config)
 
 
-def generating(model: Any, backend: str | None) -> Any:
+def generating(model: Any, backend: Backend) -> Any:
     """Returns `generate` with a static cache, which compiles its decode step into a CUDA graph."""
     import transformers
 

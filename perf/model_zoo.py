@@ -13,9 +13,10 @@ from .blocks import EPS, GROUPS, rope_adjacent
 
 LAYERS = 4
 Inputs = dict[str, Any]
+Backend = str | Callable[..., Any] | None  # None is eager.
 
 
-def compiled(model: nn.Module, backend: str | None) -> Callable[..., Any]:
+def compiled(model: nn.Module, backend: Backend) -> Callable[..., Any]:
     return torch.compile(model, backend=backend, dynamic=False) if backend else model
 
 
@@ -26,7 +27,7 @@ class Workload:
     trains: bool = True
     eager_only: bool = False  # a small batch, where the host sets the pace
     autocast: bool = False  # Its parameters are fp32.
-    runner: Callable[[nn.Module, str | None], Callable[..., Any]] = compiled  # It takes a backend, or None for eager.
+    runner: Callable[[nn.Module, Backend], Callable[..., Any]] = compiled
 
 
 def noise(*shape: int) -> Tensor:

@@ -20,24 +20,27 @@ import cutenorm
 from cutenorm.tables import table
 
 from . import results
+from .every_norm import take_every_norm
 from .latency import wall_time
 from .library_models import LIBRARY_WORKLOADS
 from .model_zoo import WORKLOADS as OWN_WORKLOADS
-from .model_zoo import Workload
+from .model_zoo import Backend, Workload
 from .report import times_table
 from .turns import Measurement, workers
 
 WORKLOADS = OWN_WORKLOADS | LIBRARY_WORKLOADS
 # Whether the model is patched, and the backend that compiles it. A patched model gives Dynamo the original's graph.
-WAYS = {
+WAYS: dict[str, tuple[bool, Backend]] = {
     "eager": (False, None),
     "patched": (True, None),
     "Inductor": (False, "inductor"),
     "backend": (False, "cutenorm"),
     "patched, Inductor": (True, "inductor"),
+    "every norm": (False, take_every_norm),
 }
-COMPILED = ("Inductor", "backend")
-RIVALS = {"patched": "eager", "backend": "Inductor", "patched, Inductor": "Inductor"}
+COMPILED: tuple[str, ...] = ("Inductor", "backend")
+USUAL = ("eager", "patched", *COMPILED, "patched, Inductor")
+RIVALS = {"patched": "eager", "backend": "Inductor", "patched, Inductor": "Inductor", "every norm": "Inductor"}
 FEWEST_TURNS, TURN_US, MOST_SECONDS = 20, 15e3, 20.0
 LARGEST_ERROR = 0.005  # of each ratio, so that a difference of 2% is four times that
 PRODUCTS = re.compile(r"gemm|nvjet|cutlass(?!.*cutenorm)|xmma|cudnn|conv(?!ert)|flash|fmha|sdpa|wgrad|dgrad", re.I)
@@ -54,7 +57,7 @@ Turn = dict[str, float]  # microseconds a step, for each way that took part
 Figures = dict[str, dict[str, float]]
 
 
-def step_of(workload: Workload, model: Any, inputs: dict[str, Any], patched: bool, backend: str | None) -> Step:
+def step_of(workload: Workload, model: Any, inputs: dict[str, Any], patched: bool, backend: Backend) -> Step:
     """Forward and perhaps backward, with no optimiser."""
     model = copy.deepcopy(model, {id(each): each for each in model.parameters()})  # All ways share the weights.
     if patched:
@@ -194,7 +197,10 @@ def gains_table(recorded: results.Results, names: Sequence[str] | None = None) -
         "peak memory ": ("peak_bytes", "patched"),
         "Backend over Inductor: time": ("us", "backend"),
         "peak memory": ("peak_bytes", "backend"),
-    } | ({} if names else {"time outside GEMMs": ("outside_us", "backend")})
+    }
+    if not names:
+        columns["time outside GEMMs"] = ("outside_us", "backend")
+        columns["the same with no rule"] = ("outside_us", "every norm")
     ways = {way for figures in recorded["us"].values() for way in figures}
     columns = {title: column for title, column in columns.items() if column[1] in ways}
 
@@ -214,10 +220,12 @@ def main() -> None:
     parser.add_argument("--kernels", action="store_true", help="list the longest kernels beside the products")
     parser.add_argument("--output", type=Path, help="a folder for the JSON; a full run goes to perf/results")
     parser.add_argument("--libraries", action="store_true", help="time libraries' own classes, and only compiled")
+    parser.add_argument("--check-rule", action="store_true", help="also time a pass that takes every norm it can")
     parser.add_argument("--seconds", type=float, default=MOST_SECONDS, help="the most time for one model's turns")
     parser.add_argument("--at-once", type=int, default=14, help="how many models share the GPU's memory")
     arguments = parser.parse_args()
-    workloads, ways = (LIBRARY_WORKLOADS, COMPILED) if arguments.libraries else (OWN_WORKLOADS, tuple(WAYS))
+    workloads, ways = (LIBRARY_WORKLOADS, COMPILED) if arguments.libraries else (OWN_WORKLOADS, USUAL)
+    ways += ("every norm",) * arguments.check_rule
     names = [name for name in workloads if re.search(arguments.match, name)]
     if not names:
         parser.error(f"--match {arguments.match!r} picks no model")
