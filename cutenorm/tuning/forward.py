@@ -123,7 +123,10 @@ def for_many_rows(spec: NormSpec, target: Target, tiling: ForwardTiling) -> Forw
         staged = tiling.cluster > 1 or spec.row_dtype != "float32"  # fp32 took 1.00 staged, and 0.99 from registers.
         return replace(tiling, rows_per_thread=2, stages=int(staged), early_parameters=early)
     if tiling.vectors < 4:  # At 4096 x 768, 1.28 with late parameters and 1.03 with early ones.
-        return replace(tiling, rows_per_thread=2, early_parameters=exact and tiling.threads <= 256)
+        early = exact and tiling.threads <= 256
+        # With no bound, the compiler loads them late after all, to save registers for a fifth block. That cost 7%.
+        blocks = 512 // tiling.threads if early and parameter_registers(spec, tiling) <= 48 else tiling.blocks_per_sm
+        return replace(tiling, rows_per_thread=2, early_parameters=early, blocks_per_sm=blocks)
     return tiling
 
 
