@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule
 from ..cubins import compiler
 from ..cubins.hashes import package_hash
 from ..ops.library import prepare_for_tracing
+from ..ops.rank_keys import place_number
 from ..torch_private import INDUCTOR, call_before_autograd_traces, inductor, inductor_compiler, required
 from .fusing import ALL_DEVICES, fuse_norms
 from .report import log_entries
@@ -80,7 +81,8 @@ class NormPass(required(f"{INDUCTOR}.custom_graph_pass:CustomGraphPass")):  # ty
             else []
         )
         kernels = compiler.identity() if compiler.is_installed() else os.environ.get("CUTENORM_BUNDLE")
-        return hashlib.sha256(repr((package_hash(), self.own, cards, kernels, earlier)).encode()).hexdigest()
+        depends_on = package_hash(), self.own, cards, kernels, earlier, place_number()
+        return hashlib.sha256(repr(depends_on).encode()).hexdigest()
 
 
 def with_pass(options: dict[str, Any] | None, own: PassOptions) -> dict[str, Any] | None:

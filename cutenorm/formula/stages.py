@@ -12,8 +12,9 @@ from typing import NamedTuple
 from . import steps
 from .analysis import depth
 from .definition import Formula, Output
+from .dtypes import HALVES
 from .gradient import unused_name
-from .graph import Broadcast, Node, ancestors, literal, operand, substituted
+from .graph import Broadcast, Node, ancestors, literal, node, operand, rewritten, substituted
 
 
 class ReductionRound(NamedTuple):
@@ -53,25 +54,26 @@ def with_outputs(formula: Formula, outputs: Sequence[Output], known: Sequence[No
     return replace(formula, operands=operands, outputs=tuple(map(placed, outputs)))
 
 
-def merged_values(counts: Node, states: Mapping[Node, Node]) -> list[Node]:
-    """Returns the value of each reduction over the whole row, and then 1 / width."""
+def remainder_of(row: Node) -> Node:
+    """Names the part of a row's merged mean that rounding it leaves out."""
+    return node("remainder", row)
+
+
+def merged_value(whole: Node, counts: Node, states: Mapping[Node, Node]) -> Node:
+    """Returns the value over the whole row of a reduction, of a mean's remainder, or of 1 / width."""
     per_column = literal(1) / steps.row_sum(counts)
-
-    def mean(row: Node) -> Node:
-        weights, means = counts * per_column, states[steps.centre(row)]
-        rough = steps.row_sum(weights * means)
-        return rough + steps.row_sum(weights * (means - rough))  # The correction makes a constant row's mean exact.
-
-    def merged(reduction: Node) -> Node:
-        (row,), state = reduction.inputs, states[reduction]
-        if reduction.op == "deviations":  # Each rank's are about its own mean, so a large mean does not cancel.
-            distance = states[steps.centre(row)] - mean(row)
-            return steps.row_sum(steps.fma(counts * distance, distance, state))
-        if reduction.op == "centre":
-            return mean(row)
-        return steps.peak(state) if steps.STEPS[reduction.op].merge == "max" else steps.row_sum(state)
-
-    return [*map(merged, states), per_column]
+    if whole is steps.per_column():
+        return per_column
+    if whole.op not in ("centre", "deviations", "remainder"):
+        return (steps.peak if steps.STEPS[whole.op].merge == "max" else steps.row_sum)(states[whole])
+    weights, means = counts * per_column, states[steps.centre(*whole.inputs)]
+    rough = steps.row_sum(weights * means)
+    correction = steps.row_sum(weights * (means - rough))  # It makes a constant row's mean exact.
+    if whole.op == "deviations":  # Each rank's are about its own mean, so a large mean does not cancel.
+        distance = (means - rough) - correction
+        return steps.row_sum(steps.fma(counts * distance, distance, states[whole]))
+    mean = rough + correction
+    return mean if whole.op == "centre" else (rough - mean) + correction
 
 
 class Splitter:
@@ -85,7 +87,18 @@ class Splitter:
         return with_outputs(self.formula, outputs, [*self.own, *self.stand_ins.values()])
 
     def over_own_columns(self, reduction: Node) -> Node:
-        return reduction.with_inputs(substituted(reduction.inputs, self.stand_ins))
+        return reduction.with_inputs(self.with_merged_values(reduction.inputs))
+
+    def with_merged_values(self, roots: Sequence[Node]) -> list[Node]:
+        """Returns the roots as a later launch computes them. What subtracts a mean subtracts its remainder too."""
+        means = [each for each in self.stand_ins if each.op == "centre"]
+        remainders = {self.stand_ins[each]: self.stand_ins.get(remainder_of(*each.inputs)) for each in means}
+
+        def rule(each: Node) -> Node:
+            remainder = each.op == "subtract" and remainders.get(each.inputs[1])
+            return each - remainder if remainder else each
+
+        return rewritten(substituted(roots, self.stand_ins), rule)
 
     def next_round(self, reductions: Sequence[Node]) -> ReductionRound:
         means = [steps.centre(each.inputs[0]) for each in reductions if each.op == "deviations"]
@@ -96,21 +109,25 @@ class Splitter:
         outputs = [Output(state.name, self.over_own_columns(each), self.dtype, "row") for each, state in sent.items()]
         states = replace(self.launch(outputs), is_gradient=False) if sent else None
         counts, wholes = operand("counts", Broadcast.ELEMENT, self.dtype), [*sent, steps.per_column()]
+        # A mean is rounded on each rank and again when merged. Only rows of more than 16 bits could show the second.
+        if any(each.is_full_size and each.dtype not in HALVES for each in self.own):
+            wholes += [remainder_of(*each.inputs) for each in sent if each.op == "centre"]
         for each in wholes:
             name = unused_name(f"merged {self.part}.{len(self.stand_ins)}", self.formula)
             self.stand_ins.setdefault(each, operand(name, Broadcast.ROW, self.dtype))
         merged = tuple(self.stand_ins[each] for each in wholes)
-        pairs = zip(merged, merged_values(counts, sent), strict=True)
-        results = tuple(Output(each.name, value, self.dtype, "row") for each, value in pairs)
+        results = tuple(
+            Output(self.stand_ins[each].name, merged_value(each, counts, sent), self.dtype, "row") for each in wholes
+        )
         return ReductionRound(states, Formula((counts, *sent.values()), self.formula.numbers, results), merged)
 
     def last_output(self, output: Output) -> Output:
         if is_share(output) and output.node.op == "sum":
             return replace(output, node=self.over_own_columns(output.node))
-        (node,) = substituted([output.node], self.stand_ins)
+        (value,) = self.with_merged_values([output.node])
         if is_share(output):  # Every rank knows all of it, and gives the share that its columns have of the row.
-            node = node * (self.stand_ins[steps.per_column()] / steps.per_column())
-        return replace(output, node=node)
+            value = value * (self.stand_ins[steps.per_column()] / steps.per_column())
+        return replace(output, node=value)
 
     def roots_of(self, output: Output) -> Sequence[Node]:
         """Returns the values that an output needs of the whole row."""

@@ -16,6 +16,7 @@ from .calls import Describe, call, gradients, operand_count, operation_of, refus
 from .direct_path import PLAIN_TYPES, needs_autograd
 from .evaluation import Evaluation
 from .library import REQUEST, define_composite, ops, prepare_for_tracing
+from .rank_keys import key_graph_by_rank
 from .staged import operation_of_stage, run_stages
 from .trainings import training_of
 
@@ -44,6 +45,7 @@ def call_named(names: Sequence[str], describe: Describe, options: Hashable, give
     request, tensors = describe(options, given), [each for each in given if each is not None]
     if not is_dynamo_compiling():
         return evaluate_across(tensors, names, *request)
+    key_graph_by_rank(names)
     count = operand_count(request.formula)
     outputs = ops._call_across.default(tensors[:count], names, *request[:2], [*request.numbers])
     return [target.copy_(each) for target, each in zip(tensors[count:], outputs, strict=False)] or outputs

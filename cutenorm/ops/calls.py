@@ -38,6 +38,7 @@ from .library import (
     prepare_for_tracing,
 )
 from .operations import evaluation
+from .rank_keys import key_graph_by_rank
 from .training import Training
 from .trainings import training_of
 
@@ -139,6 +140,8 @@ def operand_count(formula: str) -> int:
 
 def through_dispatcher(request: Request, tensors: list[Tensor]) -> Sequence[Tensor]:
     count, arguments = operand_count(request.formula), (request.dependent_launch, request.formula, [*request.numbers])
+    if is_dynamo_compiling() and any(hasattr(each, "placements") for each in tensors):
+        key_graph_by_rank()
     if len(tensors) > count:
         operands, destinations = tensors[:count], tensors[count:]
         inputs = [each for each in operands if not any(each is other for other in destinations)]

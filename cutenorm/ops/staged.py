@@ -67,6 +67,7 @@ class ShardRun:
         self.known = {each: tensors[index] for each, index in zip(part.formula.operands, part.operands, strict=True)}
         given = tensors[len(operation.input_names) :]
         self.destinations = [given[index] for index in part.outputs if given]
+        self.device = tensors[0].device
         self.shape = element_shape(part.formula, [each.shape for each in self.known.values()])
         for key in {each.inputs[1] for each in stages.last.nodes if each.op == "dropout"} if rank else ():
             self.known[key] = self.known[key] + rank  # Ranks with one seed would otherwise drop the same columns.
@@ -83,14 +84,13 @@ class ShardRun:
     def call_of(self, formula: Formula, destinations: Sequence[Tensor] = ()) -> StageCall:
         return StageCall(formula, [self.known[each] for each in formula.operands], destinations)
 
-    def message(self, stage: ReductionRound, states: Sequence[Tensor]) -> list[Tensor]:
-        """Returns this rank's states, each flat, and then its count of a row's elements."""
-        dtype, device = getattr(torch, str(stage.merged[0].dtype)), next(iter(self.known.values())).device
-        return [*(each.flatten() for each in states), torch.full((1,), self.width, dtype=dtype, device=device)]
+    def message_sizes(self, stage: ReductionRound) -> list[int]:
+        """A rank's message is its count of a row's elements, and then each of its states."""
+        return [1, *[math.prod(self.rows)] * (len(stage.merge.operands) - 1)]
 
     def merge(self, stage: ReductionRound, messages: Sequence[Tensor]) -> None:
         """Takes the messages of all ranks, each with the ranks along its last axis."""
-        *states, counts = messages
+        counts, *states = messages
         merged = StageCall(stage.merge, [counts.expand(math.prod(self.rows), -1), *states]).launch(self.operation)
         self.known |= {each: value.view(self.rows) for each, value in zip(stage.merged, merged, strict=True)}
 
@@ -105,13 +105,19 @@ class ShardRun:
 
 def run_round(operation: Evaluation, stages: Mapping[ShardRun, ReductionRound], groups: Sequence[str]) -> None:
     """Runs one round of reductions of all the parts, with one collective for each process group."""
-    calls = {run: run.call_of(stage.states) for run, stage in stages.items() if stage.states}
-    states = dict(zip(calls, launch_all(operation, [*calls.values()]), strict=True))
-    own = [each for run, stage in stages.items() for each in run.message(stage, states.get(run, ()))]
-    everyones = torch.cat(own)
+    first, its_stage = next(iter(stages.items()))
+    sizes = [size for run, stage in stages.items() for size in run.message_sizes(stage)]
+    # The kernels write their states straight into the buffer that travels, which saves a launch.
+    buffer = torch.empty(sum(sizes), dtype=getattr(torch, str(its_stage.merged[0].dtype)), device=first.device)
+    places, calls = iter(buffer.split(sizes)), []
+    for run, stage in stages.items():
+        count, *states = (next(places) for _ in stage.merge.operands)
+        count.fill_(run.width)
+        calls += [run.call_of(stage.states, [each.view(run.rows) for each in states])] if stage.states else []
+    launch_all(operation, calls)
     for name in groups:
-        everyones = gathered(everyones, name)
-    messages = iter(everyones.flatten(0, -2).t().split([each.shape[0] for each in own]))
+        buffer = gathered(buffer, name)
+    messages = iter(buffer.flatten(0, -2).t().split(sizes))
     for run, stage in stages.items():
         run.merge(stage, [next(messages) for _ in stage.merge.operands])
 

@@ -212,6 +212,8 @@ def check_compiled(device):
     norm = compiled(lambda x, group: cutenorm.rmsnorm(x, eps=EPS, group=group), "aot_eager")
     for count in (5, 7, 9):
         run(norm, rms, *([Sharded((count, None), 1)] for _ in range(2)))
+    torch.compiler.reset()  # With dynamic shapes, the graphs of jobs of every size look alike to torch's cache.
+    run(torch.compile(group_norm, fullgraph=True, dynamic=True), groups_with_silu, images(), images()[:1])
 
 
 CHECKS = [
@@ -224,6 +226,16 @@ CHECKS = [
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_ranks(device, size, tmp_path):
     run_on_ranks(size, tmp_path, CHECKS, device)
+
+
+def check_a_large_mean_in_the_kernels(device):
+    with interpreted("sm_90"):
+        check_a_large_mean(device)
+
+
+@pytest.mark.slow
+def test_the_kernels_with_a_large_mean(tmp_path):
+    run_on_ranks(4, tmp_path, [check_a_large_mean_in_the_kernels])
 
 
 @pytest.mark.slow
