@@ -43,7 +43,7 @@ class Descendants:
             not self.outside.isdisjoint(sources) or not self.members.keys().isdisjoint(sources) or self.is_sibling(node)
         ):
             is_free = not self.barrier and self.outside.isdisjoint(sources) and len(self.members) < MOST_MEMBERS
-            if is_free and self.may_take(node) and not facts(node).picks:
+            if is_free and self.may_take(node) and not (facts(node).picks or facts(node).mixes):
                 self.members[node], self.horizon = None, max([self.horizon, *node.users])
             else:
                 self.blocker = self.blocker or self.barrier or node

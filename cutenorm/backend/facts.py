@@ -27,6 +27,7 @@ from ..torch_private import (
 from ..tracing.aten import name_and_overload, rule_for
 from ..tracing.purity import is_torch_op
 from ..tracing.recogniser import EXPANSIONS, JOINS, PADS, is_view
+from ..tracing.short_axes import is_short_product
 from ..tracing.trace import Trace, autocast_to
 from ..tracing.views import shares_memory
 from .examples import hint, is_plain, shard_of, tensors_of, value_of
@@ -48,6 +49,7 @@ class Facts(NamedTuple):
     joins: bool = False  # It may be part of a rotation.
     tiles: bool = False  # It is a `cat`, a `stack` or a pad.
     picks: bool = False  # It takes rows of a matrix by an index.
+    mixes: bool = False  # It multiplies each token's streams by a small matrix. Inductor calls a library for that.
     is_random: bool = False
     is_opaque: bool = False  # Inductor calls a kernel for it, and fuses nothing with that.
     is_idle: bool = False  # It is a dropout that is off. Dynamo's example of it is a copy, and eager's result is not.
@@ -77,7 +79,8 @@ class Listener(DispatchMode):
         (name, _), rule, named = name_and_overload(op), rule_for(op, args), named_arguments(op, args, kwargs)
         joins = name in JOINS and "out" not in named and joins_columns(name, named)
         tiles = name in (*PADS, "cat", "stack") and "out" not in named
-        is_taken = rule or joins or tiles or is_view(op) or name in (*EXPANSIONS, "repeat")
+        mixes = name == "matmul" and "out" not in named and is_short_product(args)
+        is_taken = rule or joins or tiles or mixes or is_view(op) or name in (*EXPANSIONS, "repeat")
         if not is_taken and op.namespace == "aten":
             with self:
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
@@ -97,8 +100,9 @@ class Listener(DispatchMode):
             joins=facts.joins or joins,
             tiles=facts.tiles or tiles,
             picks=facts.picks or bool(rule and rule.picks),
+            mixes=facts.mixes or mixes,
             is_random=facts.is_random or (torch.Tag.nondeterministic_seeded in op.tags and not is_idle),
-            is_opaque=facts.is_opaque or (not is_taken and is_library_call(op)),
+            is_opaque=facts.is_opaque or mixes or (not is_taken and is_library_call(op)),
             is_idle=is_idle and not facts.ops,
             unsettles=facts.unsettles or (torch.Tag.inplace_view in op.tags and bool(written)),
         )

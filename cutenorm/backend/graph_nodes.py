@@ -98,7 +98,7 @@ def obstacle_in(node: Node) -> str | None:
         return "it has a partial DTensor, and so needs a collective"
     if is_barrier(node):
         return "it writes in place" if known.written else "it may write, or change a mode"
-    if known.is_opaque:
+    if known.is_opaque and not known.mixes:
         return "it has a kernel of its own"
     if known.lacking or not tensors_of(node):
         return f"no step computes {known.lacking or 'it'}"

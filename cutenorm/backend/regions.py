@@ -112,7 +112,7 @@ class Neighbourhood:
         self.norm, self.refused, self.start = norm, refused, start
         self.x = norm.reduction if norm.is_rotation else next(filter(is_tensor, norm.reduction.all_input_nodes))
         self.descendants = Descendants(norm.reduction, self.x, self.may_take)
-        self.after = list(self.descendants.members)
+        self.after, self.products = list(self.descendants.members), dict[Node, Node | None]()
         # The smallest part of a `cat` is a norm's input too, as the text tokens are beside an image's.
         parts = [
             part for node in self.after if facts(node).tiles and not facts(node).joins for part in node.all_input_nodes
@@ -149,6 +149,8 @@ class Neighbourhood:
             pending.remove(node := max(pending))
             if node in found or node < self.start or not self.may_take(node):
                 continue
+            if facts(node).reduced is not None and not any(map(self.is_large, node.all_input_nodes)):
+                continue  # It sums along other rows than the norm's, as where routing weights are normalised.
             if (not first or node >= first) if self.is_large(node) else found.issuperset(node.users):
                 found.add(node)
                 pending.update(node.all_input_nodes)
@@ -161,11 +163,19 @@ class Neighbourhood:
         for count, first in product(counts, [*firsts, self.after[-1].next]):
             yield self.with_shared_views(trimmed(self.with_sources(self.after[:count], first)))
 
+    def product_before(self, node: Node) -> Node | None:
+        """Returns the last node that Inductor cannot fuse and that an input waits for, through small values alone."""
+        if (source := source_of(node)) not in self.products:
+            earlier = () if self.is_large(source) or not is_fusible(source) else source.all_input_nodes
+            last = max(filter(None, map(self.product_before, earlier)), default=None)
+            self.products[source] = last if is_fusible(source) or not tensors_of(source) else source
+        return self.products[source]
+
     def added_traffic(self, region: Region) -> dict[Node, int]:
         """Returns the bytes that cross its edges, for each neighbour with which Inductor would have fused the norm."""
         added, members = Counter[Node](), set(region.steps)
         sources = {node: source_of(node) for node in region.inputs if self.is_large(node)}
-        last_product = max((each for each in sources.values() if not is_fusible(each)), default=None)
+        last_product = max(filter(None, map(self.product_before, region.inputs)), default=None)
         for node, source in sources.items():
             others = [each for each in readers_of(source) if each not in members]
             is_stored = last_product and any(each <= last_product for each in others)  # An earlier kernel needs it.
@@ -174,8 +184,11 @@ class Neighbourhood:
         for node in filter(self.is_large, region.outputs):
             readers = [each for each in readers_of(node) if each not in members]
             readers = [last for each in readers for last in (readers_of(each) if is_inlined_cast(each) else [each])]
-            if at_once := [each for each in readers if is_fusible(each) and not self.descendants.is_later(each)]:
-                added[at_once[0]] += bytes_of(node) * (2 if at_once == readers else 1)
+            at_once = [each for each in readers if is_fusible(each) and not self.descendants.is_later(each)]
+            if at_once and at_once == readers:
+                added[at_once[0]] += 2 * bytes_of(node)
+            elif sharing := [each for each in at_once if not facts(each).picks]:  # A gather has a kernel of its own.
+                added[sharing[0]] += bytes_of(node)
             if is_read_in_part(node):  # We would store all of it, and need its gradient, mostly zeros, in memory.
                 added[min(node.users)] += bytes_of(node)
         if region.in_groups:  # It reads a second image twice, and keeps it alive where Inductor adds in place.

@@ -1,5 +1,7 @@
 """The pass on norms whose neighbours join, pad, sum a short axis or assign to slices, and on whole tiny models."""
 
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,6 +30,18 @@ def test_each_of_the_races_model_blocks_is_taken(device, name):
         actual, wanted = compiled(function, formulas := [])(*tensors), function(*tensors)
     torch.testing.assert_close(actual, wanted, rtol=1e-4, atol=1e-4)
     assert len(formulas) == LAUNCHES.get(name, 1)
+
+
+@pytest.mark.parametrize("dynamic", long_except([False], [False, True]))
+def test_the_streams_of_a_hyper_connection_are_mixed_in_the_kernel(device, dynamic):
+    def backend(module, examples):
+        graphs.append(module.graph)
+        return fusing_backend([])(module, examples)
+
+    (function, tensors), graphs = case("hyper_connection", device, FP32), []
+    actual = with_gradients(torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic), tensors)
+    assert_near(actual, with_gradients(function, tensors), 1e-5)
+    assert dynamic or not graphs[0].find_nodes(op="call_function", target=operator.matmul)
 
 
 def filled(x, cos, sin):
