@@ -10,7 +10,7 @@ from torch import Tensor
 
 import cutenorm
 
-from .blocks import EPS, GROUPS, Block, group_norm
+from .blocks import EPS, Block, group_norm, groups_in
 
 Forward = Callable[[Any], Any]
 
@@ -21,7 +21,7 @@ def called(function: Callable[..., Any]) -> Forward:
 
 def ours(block: Block) -> Forward | None:
     if block.function is group_norm:
-        return called(lambda x, weight, bias: cutenorm.group_norm(x, GROUPS, weight, bias, EPS, activation="silu"))
+        return called(lambda x, *affine: cutenorm.group_norm(x, groups_in(x), *affine, EPS, activation="silu"))
     return called(cutenorm.fuse(block.function))
 
 
@@ -40,7 +40,7 @@ def liger(block: Block) -> Forward | None:
     from liger_kernel.ops.group_norm import LigerGroupNormFunction as GroupNorm
 
     def in_groups(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return F.silu(GroupNorm.apply(x, weight, bias, x.shape[1], GROUPS, EPS))
+        return F.silu(GroupNorm.apply(x, weight, bias, x.shape[1], groups_in(x), EPS))
 
     if block.norm == "add":
         return lambda t: AddRMSNorm.apply(*t.values(), EPS, 0.0, "llama", False)
@@ -54,13 +54,14 @@ def cudnn(block: Block) -> Forward | None:
     class GroupNorm(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-            y, mean, rstd = norm_fprop(NormVariant.GROUP_NORM, x, weight, bias, eps=EPS, num_groups=GROUPS)
+            y, mean, rstd = norm_fprop(NormVariant.GROUP_NORM, x, weight, bias, eps=EPS, num_groups=groups_in(x))
             ctx.save_for_backward(x, weight, mean, rstd)
             return y
 
         @staticmethod
         def backward(ctx: Any, *incoming: Any) -> Any:
-            return norm_bprop(NormVariant.GROUP_NORM, incoming[0], *ctx.saved_tensors, num_groups=GROUPS)
+            groups = groups_in(incoming[0])
+            return norm_bprop(NormVariant.GROUP_NORM, incoming[0], *ctx.saved_tensors, num_groups=groups)
 
     return called(lambda *tensors: F.silu(GroupNorm.apply(*tensors))) if block.function is group_norm else None
 

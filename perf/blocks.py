@@ -13,6 +13,7 @@ from torch import Tensor
 from .cases import DECODE_BYTES, EPS, Timed
 
 GROUPS, DROPOUT = 32, 0.1
+OTHER_GROUP_COUNTS: dict[tuple[int, ...], int] = {(65536, 64): 8, (8, 512, 15999): 1}  # by the shape of x
 
 
 def llama_norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -85,8 +86,12 @@ def norm_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
     return F.gelu(F.layer_norm(x, x.shape[-1:], weight, bias, EPS))
 
 
+def groups_in(x: Tensor) -> int:
+    return OTHER_GROUP_COUNTS.get(tuple(x.shape), GROUPS)
+
+
 def group_norm(x: Tensor, channel_weight: Tensor, channel_bias: Tensor) -> Any:
-    return F.silu(F.group_norm(x, GROUPS, channel_weight, channel_bias, EPS))
+    return F.silu(F.group_norm(x, groups_in(x), channel_weight, channel_bias, EPS))
 
 
 # Each with the fewest tensors of x's size that it can move, forward and backward.
@@ -129,6 +134,8 @@ class Block(Timed):
     @property
     def group(self) -> str:
         way = "backward" if self.backward else "decode" if self.bytes_moved < DECODE_BYTES else "forward"
+        if kinds := [kind for kind, own in GROUP_SHAPES.items() if self in own]:
+            return f"GroupNorm, {kinds[0]}, {way}"
         family = "GroupNorm" if self.function is group_norm else "formulas" if self in HELD_OUT_FORMULAS else "blocks"
         return f"{family}, {way}" if self in BLOCKS + GROUP_NORMS else f"other {family}, {way}"
 
@@ -191,6 +198,19 @@ MORE_GROUP_NORMS = [
     *blocks("group_norm_bwd", (4, 1280, 32, 32), (1, 256, 512, 512)),
     *blocks("group_norm_last_bwd", (4, 1280, 32, 32), (1, 256, 512, 512)),
 ]
+FEW_PIXELS = [
+    *both_ways("group_norm", (16384, 2048), (65536, 64), (65536, 32, 3, 3), (4096, 512, 4, 4), (256, 2048, 7, 7)),
+    *both_ways("group_norm_last", (65536, 32, 3, 3), (4096, 512, 4, 4)),
+]
+ODD_PIXELS = both_ways("group_norm", (8, 512, 15999), (256, 1024, 14, 14), (8, 320, 65, 65))
+# These have 10, 20, 30 and 40 channels in a group, and inputs of 10 to 60 MB.
+UNET_BACKWARDS = [
+    each
+    for op in ("group_norm_bwd", "group_norm_last_bwd")
+    for each in blocks(op, (4, 320, 64, 64), (8, 320, 96, 96), (8, 640, 32, 32), (4, 640, 64, 64))
+    + blocks(op, (2, 960, 64, 64), (8, 960, 48, 48), (16, 1280, 16, 16), (8, 1280, 32, 32))
+]
+GROUP_SHAPES = {"few pixels": FEW_PIXELS, "odd pixels": ODD_PIXELS, "UNets": UNET_BACKWARDS}
 # No tiling rule was drawn from these widths and head sizes.
 HELD_OUT_BLOCKS = [
     *both_ways("sandwich", (8192, 5376)),

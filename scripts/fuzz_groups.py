@@ -19,7 +19,8 @@ def draw_groups(seed: int) -> SeededCall:
     spatial = [pick.choice([1, 3, 8, 16, pick.randint(1, 40)]) for _ in range(pick.randint(0, 3))]
     if spatial and pick.random() < 0.4:  # a sample that takes a cluster, or more
         spatial[0] = max(1, pick.choice([2**17, 2**20]) // (groups * size * math.prod(spatial[1:])))
-    shape, usual_dtype = [pick.randint(1, 3), groups * size, *spatial], pick.choice(FLOATS)
+    samples = pick.randint(1, 3) * (50 if groups * size * math.prod(spatial) < 2**10 and seed % 2 else 1)
+    shape, usual_dtype = [samples, groups * size, *spatial], pick.choice(FLOATS)
     call = SeededCall(seed, "group_norm", options={"num_groups": groups, "channels_last": pick.random() < 0.5})
     layout = pick.choice(["dense", "dense", pick.choice(LAYOUTS)])
     call.tensors["x"] = [shape, usual_dtype, layout]

@@ -83,7 +83,10 @@ def group_norms(new: New) -> Paths:
 
     return {
         "groups of odd size": partial(trained, (2, 30, 7, 9), 3, False),
-        "groups of one pixel": partial(trained, (37, 48, 1, 1), 4, False),
+        "groups of one pixel": partial(trained, (37, 64, 1, 1), 2, False),
+        "groups of few pixels": partial(trained, (77, 24, 3, 3), 2, False),
+        "groups of few pixels, channels last": partial(trained, (5, 640, 2, 2), 2, True),
+        "groups with edges": partial(trained, (2, 24, 13, 15), 3, False),
         "groups in a cluster": partial(trained, (2, 80, 32, 32), 2, False),
         "groups, channels last": partial(trained, (1, 40, 48, 40), 4, True),
         "groups in two passes": partial(trained, (1, 4, 400, 400), 1, False),

@@ -13,7 +13,7 @@ import torch
 
 from ..launch.cubin import Cubin
 from ..launch.driver import driver_version
-from ..specs.groups import GroupSpec
+from ..specs.groups import FewPixelsSpec, GroupSpec
 from ..specs.rows import NormSpec
 from ..specs.tiling import PairSpec, Variant
 
@@ -46,7 +46,7 @@ def purpose(variant: Variant) -> str:
     spec, text = variant.spec, f"a {variant.spec.kernel} kernel for {variant.target.arch}"
     if isinstance(spec, PairSpec):
         return " joined with ".join(map(purpose, spec.parts))
-    if isinstance(spec, GroupSpec):
+    if isinstance(spec, GroupSpec | FewPixelsSpec):
         return f"a GroupNorm kernel for {variant.target.arch}, for {spec.channels} channels in {spec.groups} groups"
     if not isinstance(spec, NormSpec):
         return text

@@ -5,8 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..formula.text import to_text
-from ..specs.groups import GroupSpec
-from ..specs.rows import NormSpec
+from ..specs.rows import FormulaSpec
 from ..specs.tiling import PairSpec, Variant
 from . import compiler, disk_cache
 
@@ -15,7 +14,7 @@ def description(variant: Variant) -> str:
     if isinstance(variant.spec, PairSpec):
         return "\n".join(map(description, variant.spec.parts))
     lines = [f"This is {compiler.purpose(variant)}."]
-    if isinstance(variant.spec, NormSpec | GroupSpec):
+    if isinstance(variant.spec, FormulaSpec):
         lines += ["", "Formula:", to_text(variant.spec.formula)]
     if variant.shape:
         lines += ["", "Tiling:", *(f"  {name} = {value}" for name, value in asdict(variant.shape).items())]

@@ -10,6 +10,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, Numeric, cute
 from ..specs.rows import NormSpec, Role
 from ..specs.tiling import PairSpec, Variant
 from .common.addresses import SharedMemory
+from .few_pixels import cutenorm_few_pixels
 from .groups import cutenorm_groups
 from .groups.shorten import cutenorm_shorten
 from .rows.backward import cutenorm_backward
@@ -23,6 +24,7 @@ KERNELS = {
     "forward": cutenorm_forward,
     "backward": cutenorm_backward,
     "groups": cutenorm_groups,
+    "few_pixels": cutenorm_few_pixels,
     "shorten": cutenorm_shorten,
     "pair": cutenorm_pair,
     "finish": cutenorm_finish,

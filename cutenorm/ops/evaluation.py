@@ -21,7 +21,7 @@ from ..formula.text import from_text
 from ..planning.axes import Strided
 from ..planning.detour import with_detours
 from ..planning.device import Device
-from ..planning.groups import as_rows, group_schedule
+from ..planning.few_pixels import group_schedule
 from ..planning.launches import Schedule, backwards_if_it_only_reduces, forward_schedule
 from ..planning.operation import Allocation, Operation, Shape
 from ..planning.pairs import Job, in_turn, pair_schedule
@@ -192,8 +192,6 @@ class Evaluation(Operation):
         values = {each.name: value for each, value in zip(formula.numbers, self.request.numbers, strict=True)}
         values["signals_early"] = int(self.request.dependent_launch != 0)
         full = element_shape(formula, [tensor.shape for tensor in own])
-        if formula.groups and all(size == 1 for size in full[2:]):
-            formula, own, full = as_rows(formula, own, full)
         planner = partial(with_detours, backward_schedule if formula.is_gradient else forward_schedule)
         return Job(
             partial(group_schedule if formula.groups else planner, formula, own, full, values), numbers, math.prod(full)

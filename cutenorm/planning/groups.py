@@ -1,8 +1,8 @@
-"""The launches of a formula over groups of channels: one if a cluster can hold a slab, or else one for each pass."""
+"""The launches of GroupNorm's slab kernel: one if a cluster can hold a slab, or else one for each pass."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import cast
 
 from ..formula.analysis import reduction_rounds
@@ -12,7 +12,7 @@ from ..formula.steps import STEPS
 from ..formula.text import to_text
 from ..specs.groups import SHORTENED_RUN, GroupSpec, ShortenSpec, SlabTiling, state_pitch
 from ..specs.rows import VECTOR_BYTES, Access, Operand, Role
-from ..specs.tiling import Variant, ceil_div
+from ..specs.tiling import Variant, ceil_div, sum_pitch
 from ..tuning import groups as group_tuning
 from ..tuning.groups import Sample
 from ..tuning.occupancy import limiting_shared_memory
@@ -48,6 +48,10 @@ def byte_strides(tensor: Strided) -> list[int]:
 
 def full_size_access(view: View, sample_stride: int, axes: MergedAxes, sample: Sample, tiling: SlabTiling) -> Access:
     itemsize, size, (*outer, innermost) = view.operand.itemsize, tiling.vector_size, view.strides
+    if tiling.has_edges:
+        is_dense = innermost == itemsize and view.column_stride == sample.pixels * itemsize
+        has_vectors = is_dense and view.is_aligned(min(size * itemsize, VECTOR_BYTES), sample_stride)
+        return Access.VECTOR if has_vectors else Access.STRIDED
     if tiling.vectors_along == "channels":
         whole = tiling.channels % size == 0 and (tiling.channels >= sample.group_size or sample.group_size % size == 0)
         dense, others = whole and view.column_stride == itemsize, innermost
@@ -58,65 +62,89 @@ def full_size_access(view: View, sample_stride: int, axes: MergedAxes, sample: S
     return Access.VECTOR if aligned else Access.SHIFTED if can_shift else Access.STRIDED
 
 
-def as_rows(
-    formula: Formula, tensors: Sequence[Strided], shape: Sequence[int]
-) -> tuple[Formula, list[Strided], tuple[int, ...]]:
-    """Restates a GroupNorm of one pixel as a row norm of (N, groups, channels in a group), whose kernels suit it."""
-    groups = formula.groups or 1
-    width = int(shape[1]) // groups
+@dataclass(frozen=True)
+class Images:
+    """The tensors of a formula over groups, as its kernels see them."""
 
-    def in_groups(operand: Operand, tensor: Strided) -> Strided:
-        samples, stride = (1, 0) if len(tensor.shape) == 1 else (tensor.shape[0], tensor.strides[0])
-        inner = tensor.strides[min(1, len(tensor.shape) - 1)]
-        size = 1 if operand.role is Role.SIDE else width
-        return tensor._replace(shape=(samples, groups, size), strides=(stride, inner * size, inner))
+    formula: Formula
+    tensors: Sequence[Strided]
+    samples: int
+    channels: int
+    operands: list[Operand]
+    strides: list[list[int]]  # These are each tensor's `byte_strides`.
+    axes: MergedAxes  # These are the spatial axes of the full-size tensors.
 
-    return replace(formula, groups=None), [*map(in_groups, operands_of(formula), tensors)], (shape[0], groups, width)
+    @staticmethod
+    def of(formula: Formula, tensors: Sequence[Strided], shape: Sequence[int]) -> "Images":
+        operands, strides = operands_of(formula), [*map(byte_strides, tensors)]
+        views = [
+            View(operand, tuple(own[2:]), own[1], tensor.misalignment)
+            for operand, own, tensor in zip(operands, strides, tensors, strict=True)
+            if operand.role is Role.FULL_SIZE
+        ]
+        return Images(formula, tensors, shape[0], int(shape[1]), operands, strides, MergedAxes.of(shape[2:], views))
+
+    @property
+    def views(self) -> dict[int, View]:
+        """Returns the full-size tensors, by their places among the operands."""
+        places = (at for at, each in enumerate(self.operands) if each.role is Role.FULL_SIZE)
+        return dict(zip(places, self.axes.views, strict=True))
+
+    @property
+    def pixels(self) -> int:
+        return self.axes.rows
+
+    @property
+    def group_size(self) -> int:
+        return self.channels // (self.formula.groups or 1)
+
+    @property
+    def channels_last(self) -> bool:
+        first = self.axes.views[0]
+        return bool(self.channels > 1 and first.column_stride < first.strides[-1])
+
+    def values(self) -> dict[str, float]:
+        """Returns every kernel parameter that the strides settle, by name."""
+        values = self.axes.values()
+        for operand, own in zip(self.operands, self.strides, strict=True):
+            values |= {f"{operand.name}_sample": own[0], f"{operand.name}_column_stride": own[1]}
+        return values
 
 
-def group_schedule(
-    formula: Formula, tensors: Sequence[Strided], shape: Sequence[int], values: Mapping[str, float], device: Device
-) -> Schedule:
-    operands, strides, (samples, channels) = (
-        operands_of(formula),
-        [*map(byte_strides, tensors)],
-        (shape[0], int(shape[1])),
-    )
-    full_size = [index for index, each in enumerate(operands) if each.role is Role.FULL_SIZE]
-    views = [View(operands[at], tuple(strides[at][2:]), strides[at][1], tensors[at].misalignment) for at in full_size]
-    axes, read = MergedAxes.of(shape[2:], views), [view.operand for view in views if not view.operand.written]
-    first = axes.views[0]
-    channels_last = bool(axes.rows == 1 or (channels > 1 and first.column_stride < first.strides[-1]))
+def slab_schedule(images: Images, values: Mapping[str, float], device: Device) -> Schedule:
+    formula, operands, axes = images.formula, images.operands, images.axes
+    samples, channels = images.samples, images.channels
+    read = [view.operand for view in axes.views if not view.operand.written]
     sample = Sample(
         channels,
         formula.groups or 1,
         axes.rows,
         read[0].dtype,
-        channels_last,
+        images.channels_last,
         element_bytes=sum(each.itemsize for each in read),
         inputs=len(read),
         parameters=sum(each.role is Role.PARAMETER for each in operands),
         is_gradient=formula.is_gradient,
         rounds=any(each.op == "round" and each.is_wide for each in formula.nodes),
         steps=sum(each.is_wide for each in formula.nodes if each.inputs),
+        is_flat=len(axes.sizes) == 1,
         is_tuned=device.target.is_tuned,
     )
 
     def spec_for(tiling: SlabTiling, passes: Sequence[int]) -> GroupSpec:
         placed, tiling = list(operands), group_tuning.for_batch(tiling, sample, samples)
-        for at, view in zip(full_size, axes.views, strict=True):
-            access = full_size_access(view, strides[at][0], axes, sample, tiling)
+        for at, view in images.views.items():
+            access = full_size_access(view, images.strides[at][0], axes, sample, tiling)
             placed[at] = replace(operands[at], access=access, axes=len(axes.sizes))
         is_long = bool(sample.pixels > MOST_SHORT_ROWS)
         pixel = channels if tiling.vectors_along == "channels" else 1
-        vectors = [view for at, view in zip(full_size, axes.views, strict=True) if placed[at].access is Access.VECTOR]
+        vectors = [view for at, view in images.views.items() if placed[at].access is Access.VECTOR]
         dense = all(view.strides == (pixel * view.operand.itemsize,) for view in vectors)
         spec = GroupSpec(to_text(formula), tuple(placed), channels, tiling, tuple(passes), dense)
         return replace(spec, axes=len(axes.sizes), long_indices=is_long)
 
-    values = {**values, **axes.values(), "pixels": sample.pixels, "per_column": 1 / (sample.group_size * sample.pixels)}
-    for operand, own in zip(operands, strides, strict=True):
-        values |= {f"{operand.name}_sample": own[0], f"{operand.name}_column_stride": own[1]}
+    per_column = 1 / (sample.group_size * sample.pixels)
+    values = {**values, **images.values(), "pixels": sample.pixels, "per_column": per_column}
     passes, tiling = range(len(reduction_rounds(formula)) + 1), group_tuning.on_chip_tiling(sample, device.target)
     schedule = tiling and len(passes) > 1 and on_chip(spec_for(tiling, passes), sample, samples, values, device)
     if not schedule:
@@ -125,7 +153,7 @@ def group_schedule(
             if all(each.spread_bytes <= device.target.shared_memory for each in specs):
                 break
         schedule = spread(specs, sample, samples, values, device)
-    return with_sums(schedule, formula, tensors, samples, channels)
+    return with_sums(schedule, formula, images.tensors, samples, channels)
 
 
 def on_chip(
@@ -133,7 +161,7 @@ def on_chip(
 ) -> Schedule | None:
     """Plans the one launch for slabs that fit on the chip. Each block of a cluster takes one run of the pixels."""
     tiling = spec.tiling
-    steps = ceil_div(sample.pixels, tiling.cluster * tiling.step_pixels)
+    steps = ceil_div(tiling.covered(sample.pixels), tiling.cluster * tiling.step_pixels)
     needed = spec.shared_bytes + steps * spec.buffer_bytes
     if needed > device.target.shared_memory:
         return None
@@ -156,7 +184,8 @@ def spread(
     run, splits = tiling.batch * tiling.step_pixels, group_tuning.splits_of(sample, tiling, spec.slabs)
     length, lists = splits * spec.parts, samples * spec.groups
     runs = ceil_div(length, SHORTENED_RUN) if length * spec.slab_groups > group_tuning.MOST_STATES else 0
-    own = {"splits": splits, "iterations": ceil_div(sample.pixels, splits * run), "span": sample.pixels}
+    span = tiling.covered(sample.pixels)
+    own = {"splits": splits, "iterations": ceil_div(span, splits * run), "span": span}
     own |= {
         "split_pixels": run,
         "iteration_pixels": splits * run,
@@ -202,7 +231,7 @@ def with_sums(
 
     In place of a sum over pixels, the launches get a workspace with a partial row for each sample and split.
     """
-    workspaces, sums, pitch = list(schedule.workspaces), [], ceil_div(channels, 4) * 4
+    workspaces, sums, pitch = list(schedule.workspaces), [], sum_pitch(channels)
     partial_rows = samples * cast(int, schedule.launches[0].values["splits"])
     for at, output in enumerate(formula.outputs, len(formula.operands)):
         if output.spans is not None:

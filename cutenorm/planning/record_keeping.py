@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..specs.groups import GroupSpec
+from ..formula.text import from_text
 from ..specs.target import Target
 from .device import Recorder
 from .operation import Operation
@@ -32,7 +32,7 @@ def record_call(path: Path, operation: Operation, tensors: Sequence[Tensor]) -> 
     blanks = [each.on_meta() for each in call.tensors]
     plan_on(recorder, operation, (*blanks[: len(operation.input_names)], *operation.outputs_for(blanks)))
     # Two image sizes that share GroupNorm's kernels on one architecture need not on another.
-    image = tensors[0].shape[1:] if any(isinstance(each.spec, GroupSpec) for each in recorder.fastest) else None
+    image = tensors[0].shape[1:] if operation.text and from_text(operation.text).groups else None
     kind = path, *recorder.fastest, image, *(tuple(size == 1 for size in each.shape) for each in tensors)
     if kind not in recorded_kinds:
         add_call(path, call)

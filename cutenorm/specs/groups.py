@@ -8,7 +8,7 @@ from typing import Literal
 from ..formula.definition import Output
 from ..formula.graph import Node, ancestors
 from ..formula.steps import STEPS
-from .rows import FormulaSpec, Parameter, Role
+from .rows import Access, FormulaSpec, Operand, Parameter, Role
 
 SHORTENED_RUN = 128  # The kernel between two passes merges this many states into one.
 
@@ -31,9 +31,10 @@ class SlabTiling:
     ahead: int = 3  # This many iterations' inputs are on their way to shared memory while one is worked on.
     cluster: int = 1
     blocks_per_sm: int = 0  # It caps the registers.
-    prefetched_iterations: int = (
-        0  # This many iterations' inputs go to the L2 cache while the previous kernel still runs.
-    )
+    # This many iterations' inputs go to the L2 cache while the previous kernel still runs.
+    prefetched_iterations: int = 0
+    # No vector divides the pixels. Vectors are aligned to the sample, so a channel's first and last are partly its own.
+    has_edges: bool = False
 
     @property
     def channels_per_thread(self) -> int:
@@ -47,6 +48,10 @@ class SlabTiling:
     def step_pixels(self) -> int:
         """Returns the pixels that a block covers with one vector in each thread."""
         return self.pixel_lanes * self.vector_size // self.channels_per_thread
+
+    def covered(self, pixels: int) -> int:
+        """Returns the most pixels from the start of a channel's first vector to the channel's end."""
+        return pixels + (self.vector_size - 1) * self.has_edges
 
     @property
     def threads(self) -> int:
@@ -200,3 +205,37 @@ class ShortenSpec:
 
     def parameters(self) -> list[Parameter]:
         return [(name, "q") for name in ("states", "merged", "length", "runs")]
+
+
+def has_ring(operand: Operand) -> bool:
+    """Tests whether a small image goes through shared memory. cp.async moves no fewer than four bytes."""
+    has_words = operand.access is Access.COLUMN_MAJOR and operand.run * operand.itemsize >= 4
+    return operand.access is Access.VECTOR or (has_words and not operand.written)
+
+
+@dataclass(frozen=True)
+class FewPixelsSpec(FormulaSpec):
+    """What the GroupNorm kernel for small images computes.
+
+    An operand with vectors is contiguous. A column-major one is channels-last, with `run` channels in one access.
+    """
+
+    channels: int
+    sizes: tuple[int, ...]  # These are the spatial axes that are left once neighbours are merged.
+    per_sample: tuple[str, ...]  # These parameters and sums have a value for each sample.
+    kernel: Literal["few_pixels"] = "few_pixels"
+
+    @property
+    def groups(self) -> int:
+        return self.formula.groups or 1
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.sizes)
+
+    def parameters(self) -> list[Parameter]:
+        integers = [operand.name for operand in self.operands] + ["iterations", "samples_at_once", "last_samples"]
+        for operand in self.operands:
+            integers += [f"{operand.name}_sample", f"{operand.name}_column_stride"]
+            integers += [f"{operand.name}_stride{axis}" for axis in range(operand.axes)]
+        return [*((name, "q") for name in integers), *((each.name, "f") for each in self.formula.numbers)]

@@ -9,8 +9,8 @@ from typing import Literal
 from ..formula.analysis import pairings
 from ..formula.dtypes import ITEMSIZE
 from ..formula.pairing import Pairing
-from .groups import GroupSpec, ShortenSpec, SlabTiling
-from .rows import VECTOR_BYTES, Access, FinishSpec, NormSpec, Operand, Parameter, Role, TransposeSpec
+from .groups import FewPixelsSpec, GroupSpec, ShortenSpec, SlabTiling, has_ring
+from .rows import VECTOR_BYTES, Access, FinishSpec, FormulaSpec, NormSpec, Operand, Parameter, Role, TransposeSpec
 from .target import Target
 
 WARP = 32
@@ -104,7 +104,7 @@ class PairSpec:
         return addresses + sorted(others, key=lambda parameter: parameter[1] == "f")
 
 
-Spec = NormSpec | PairSpec | GroupSpec | ShortenSpec | FinishSpec | TransposeSpec
+Spec = NormSpec | PairSpec | GroupSpec | FewPixelsSpec | ShortenSpec | FinishSpec | TransposeSpec
 
 
 @dataclass(frozen=True, repr=False)
@@ -162,6 +162,11 @@ def vector_size_of(row_dtype: str) -> int:
 
 def padded_width(width: int, tiling: Tiling) -> int:
     return ceil_div(width, tiling.vector_size) * tiling.vector_size
+
+
+def sum_pitch(channels: int) -> int:
+    """Returns the floats in a partial row of a sum over pixels. The finishing kernel loads four at a time."""
+    return ceil_div(channels, 4) * 4
 
 
 def finish_blocks(width: int, partials: int) -> int:
@@ -249,7 +254,7 @@ def tile_owners(spec: NormSpec) -> dict[str, str]:
     return owners
 
 
-def exchanged_values(spec: NormSpec, tiling: Tiling) -> int:
+def exchanged_values(spec: FormulaSpec, tiling: Tiling) -> int:
     """Returns the most fp32 numbers that a warp hands to the others of its row at once. A Welford step takes three."""
     return tiling.rows_per_thread * max([3, *map(len, spec.rounds)])
 
@@ -273,11 +278,22 @@ def rotation_bytes(spec: NormSpec, tiling: Tiling) -> int:
     return 0 if in_registers else 4 * tiling.block_rows * tiling.tile_columns
 
 
+def exchange_bytes(spec: FormulaSpec, tiling: Tiling) -> int:
+    warps = tiling.warps * tiling.cluster
+    return 2 * 4 * tiling.block_rows * exchanged_values(spec, tiling) * power_of_two(warps) if warps > 1 else 0
+
+
+def few_pixels_bytes(spec: FewPixelsSpec, tiling: Tiling) -> int:
+    """Returns the most shared memory that the GroupNorm kernel for small images needs."""
+    rings = [ring_stages(each, tiling) * each.itemsize for each in filter(has_ring, spec.operands)]
+    sums = 4 * len(spec.having(Role.SUM, written=True)) * tiling.vector_size // spec.pixels
+    buffers = [tiling.threads * each for each in (sums, *(tiling.vector_size * size for size in rings))]
+    return sum(ceil_div(size, LINE) * LINE for size in (*buffers, exchange_bytes(spec, tiling)))
+
+
 def shared_memory_bound(spec: NormSpec, tiling: Tiling) -> int:
     # The cluster's barriers take 16 bytes.
-    buffers, warps = [16, rotation_bytes(spec, tiling)], tiling.warps * tiling.cluster
-    if warps > 1:
-        buffers.append(2 * 4 * tiling.block_rows * exchanged_values(spec, tiling) * power_of_two(warps))
+    buffers = [16, rotation_bytes(spec, tiling), exchange_bytes(spec, tiling)]
     for operand in spec.operands:
         if is_staged(spec, operand, tiling) or operand.access is Access.SHIFTED:
             buffers.append(ring_bytes(operand, tiling))

@@ -20,6 +20,7 @@ SMALL_SAMPLE = 24 * MIB  # It stays in the L2 cache between the passes, and each
 # Past this size of a whole call, blocks come in waves, and prefetching only adds instructions.
 MOST_PREFETCHED = 48 * MIB
 STEPS_WITH_SILU = 20  # A backward with more steps spills with the 96 registers that 640 threads leave.
+LONG_CHANNEL = 1024  # A channel with this many pixels keeps a warp busy.
 SHORTEST_RUN = 64  # A channels-last slab holds at least this many bytes of a pixel.
 
 
@@ -36,6 +37,7 @@ class Sample:
     is_gradient: bool
     rounds: bool  # It rounds between its steps, which keeps their factors from being merged.
     steps: int  # Each element takes this many.
+    is_flat: bool  # Its spatial axes merge into one.
     is_tuned: bool = True  # On other architectures than the tuned one, tilings leave registers to spare.
     most_threads: int = MOST_THREADS  # Fewer threads in a block make narrower slabs, which need less shared memory.
 
@@ -48,12 +50,19 @@ class Sample:
         return VECTOR_BYTES // ITEMSIZE[self.dtype]
 
     @property
+    def has_edges(self) -> bool:
+        """Tests whether vectors divide a contiguous sample, but not its channels."""
+        size = self.vector_size
+        is_odd = not self.channels_last and self.is_flat and self.pixels > size and self.pixels % size
+        return bool(is_odd and self.channels * self.pixels % size == 0)
+
+    @property
     def vectors_along(self) -> Literal["channels", "pixels"]:
         """Picks the axis along which a thread's vectors lie.
 
-        Where no vector divides the pixels, a thread gathers one of channels, and its neighbours the next pixels.
+        Where none fits the pixels, a thread gathers one of channels, and its neighbours the next pixels.
         """
-        return "channels" if self.channels_last or self.pixels % self.vector_size else "pixels"
+        return "channels" if self.channels_last or (self.pixels % self.vector_size and not self.has_edges) else "pixels"
 
     @property
     def most_channels(self) -> int:
@@ -87,7 +96,7 @@ def tiling_of(sample: Sample, channels: int, cluster: int, threads: int) -> Slab
         2 * lanes * slots <= min(1.5 * threads, sample.most_threads) or lanes < 4 * (threads_along == "pixels")
     ) and (sample.pixels > cluster * lanes * tiling.step_pixels):
         lanes *= 2
-    tiling = replace(tiling, pixel_lanes=lanes)
+    tiling = replace(tiling, pixel_lanes=lanes, has_edges=sample.has_edges)
     if sample.inputs > 1:
         is_long = sample.parameters > 2 or sample.steps > STEPS_WITH_SILU
         needs_registers = (is_long and sample.rounds) or not sample.is_tuned
@@ -150,7 +159,10 @@ def spread_tiling(sample: Sample, target: Target) -> SlabTiling:
     sizes, is_small = sample.slab_sizes() or [sample.most_channels], sample.is_small and sample.channels_last
     narrow = next((size for size in sizes if size >= 128), sizes[-1]) if is_small else sizes[-1]
     threads = MOST_THREADS if is_small and sample.inputs == 1 else 256
-    tiling = tiling_of(sample, narrow if sample.channels_last else sizes[0], 1, threads)
+    channels = narrow if sample.channels_last else sizes[0]
+    if sample.has_edges and sample.pixels >= LONG_CHANNEL:  # Its runs start inside sectors, so they should be long.
+        channels = min(channels, threads // WARP)
+    tiling = tiling_of(sample, channels, 1, threads)
     ring = (tiling.ahead + 1) * tiling.batch * tiling.threads * tiling.vector_size * sample.element_bytes
     batch = tiling.batch if ring <= target.shared_memory * 2 // 5 else 1
     return replace(tiling, batch=batch, prefetched_iterations=3 if sample.inputs == 1 else 2)

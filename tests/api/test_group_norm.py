@@ -61,6 +61,11 @@ def check(tensors, groups, **options):
         ((2, 64, 48, 48), 2),  # a cluster holds a slab
         ((2, 20, 210, 200), 2),  # none does
         ((1, 9, 331, 333), 1),
+        ((700, 32, 3, 3), 32),  # a thread holds every pixel of a channel
+        ((3, 320, 4, 4), 32),
+        ((3, 128, 7, 7), 2),
+        ((3, 64, 14, 14), 8),  # vectors divide a sample, but not a channel
+        ((2, 24, 15999), 1),
         ((2, 8200, 3, 8), 2),  # a block holds a part of a group's channels
     ],
     ids=str,
@@ -101,24 +106,33 @@ def test_one_pixel(device, shape):
         check(tensors, groups, activation="silu")
 
 
+@pytest.mark.parametrize("height", [2, 9], ids=["few pixels", "slabs"])
 @pytest.mark.parametrize("layout", ["offset", "slice", "every other", "swapped", "columns"])
-def test_other_strides(device, layout):
-    tensors = tensors_for((2, 16, 6, 8), device)
+def test_other_strides(device, layout, height):
+    tensors = tensors_for((2, 16, height, 8), device)
     check({name: laid_out(each, layout) for name, each in tensors.items()}, 4)
 
 
+@pytest.mark.parametrize("pixels", [9, 67], ids=["few", "with edges"])
+def test_where_a_sample_starts_changes_no_bit(device, pixels):
+    tensors = tensors_for((3, 16, pixels), device)
+    aligned, moved = run(tensors, 4), run({name: laid_out(each, "offset") for name, each in tensors.items()}, 4)
+    assert torch.equal(aligned["y"], moved["y"]) and torch.equal(aligned["dx"], moved["dx"])
+
+
 @pytest.mark.parametrize("layout", FORMATS)
-def test_a_gradient_in_another_layout(device, layout):
-    tensors = tensors_for((2, 16, 6, 8), device, layout)
+@pytest.mark.parametrize("shape", [(2, 16, 2, 8), (2, 16, 9, 8), (2, 16, 9, 9)], ids=str)
+def test_a_gradient_in_another_layout(device, layout, shape):
+    tensors = tensors_for(shape, device, layout)
     for dy in (
         *(in_format(tensors["dy"].contiguous(), each) for each in FORMATS),
-        tensors["dy"][0, 0, 0, 0].expand(2, 16, 6, 8),
+        tensors["dy"][0, 0, 0, 0].expand(shape),
     ):
         check(tensors | {"dy": dy}, 4)
 
 
 @pytest.mark.parametrize("layout", FORMATS)
-@pytest.mark.parametrize("pixels", [500, 30000], ids=["on the chip", "spread"])
+@pytest.mark.parametrize("pixels", [9, 67, 500, 30000], ids=["few", "with edges", "on the chip", "spread"])
 def test_hard_values(device, layout, pixels):
     tensors = tensors_for((5, 16, pixels), device, layout, FP32)
     x = tensors["x"]
@@ -126,7 +140,7 @@ def test_hard_values(device, layout, pixels):
     x[1, :, 0], x[2], x[3] = 1000, 7.3, 0
     y = check(tensors, 2)["y"]
     assert torch.equal(y[2:4], tensors["bias"][:, None].expand(2, -1, pixels))
-    x[4, 3, 17] = torch.nan
+    x[4, 7, -1] = torch.nan
     spoilt = run(tensors, 2)["y"]
     assert spoilt[4, :8].isnan().all() and torch.equal(spoilt[4, 8:], y[4, 8:]) and torch.equal(spoilt[:4], y[:4])
 
@@ -137,7 +151,7 @@ def test_fp16_squares_do_not_overflow(device):
 
 
 @pytest.mark.parametrize("layout", FORMATS)
-@pytest.mark.parametrize("pixels", [900, 30000], ids=["on the chip", "spread"])
+@pytest.mark.parametrize("pixels", [9, 67, 900, 30000], ids=["few", "with edges", "on the chip", "spread"])
 def test_a_samples_bits_depend_on_no_other_and_repeat(device, layout, pixels):
     tensors = tensors_for((5, 20, pixels), device, layout, FP32)
     whole, again = run(tensors, 2), run(tensors, 2)

@@ -33,7 +33,7 @@ def test_only_the_cards_that_have_run_are_known():
 def test_a_new_cards_checks_have_every_kind_of_kernel():
     calls = [partial(kernel_checks.results_of, name, "meta") for name in kernel_checks.CHECKS]
     variants = [each.variant for call in calls for each in launches_of(call, Target.named("sm_100"))]
-    kinds = {"forward", "backward", "finish", "pair", "groups", "shorten", "transpose"}
+    kinds = {"forward", "backward", "finish", "pair", "groups", "few_pixels", "shorten", "transpose"}
     assert {each.spec.kernel for each in variants} == kinds
     assert {each.spec.kernel for each in variants if each.cluster > 1} == {"forward", "backward", "groups"}
 

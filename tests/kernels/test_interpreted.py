@@ -52,7 +52,7 @@ def test_the_quick_paths_have_every_kind_of_kernel_and_copy():
     assert all(name in PATHS for names in QUICK.values() for name in names)
     calls = kernel_paths.paths("meta")
     variants = [each.variant for name in QUICK["sm_90"] for each in launches_of(calls[name], Target.named("sm_90"))]
-    kinds = {"forward", "backward", "finish", "pair", "groups", "shorten", "transpose"}
+    kinds = {"forward", "backward", "finish", "pair", "groups", "few_pixels", "shorten", "transpose"}
     assert {each.spec.kernel for each in variants} == kinds
     assert {each.spec.kernel for each in variants if each.cluster > 1} == {"forward", "backward", "groups"}
     variants += [part for each in variants if each.spec.kernel == "pair" for part in each.spec.parts]
@@ -77,10 +77,21 @@ def test_a_spread_group_norm_goes_round_its_ring(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", long_except([(5, 48, 1)], [(37, 48), (5, 48, 1), (1, 48, 1, 1)]), ids=str)
-def test_a_group_norm_of_one_pixel_runs_the_row_kernels(shape):
+def test_a_group_norm_of_one_pixel_runs_the_row_kernels_where_its_groups_are_wide(shape):
     with interpreted("sm_90") as launched:
         test_group_norm.test_one_pixel("cpu", shape)
-    assert {variant.spec.kernel for variant in launched} <= {"forward", "backward", "finish"}
+    kernels = [variant.spec.kernel for variant in launched if variant.spec.kernel != "finish"]
+    assert kernels == ["forward", "backward", "few_pixels", "few_pixels"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "pixels"),
+    long_except([("contiguous", 9), ("contiguous", 67)], [("contiguous", 9), ("contiguous", 67), ("channels last", 9)]),
+)
+def test_group_norms_of_awkward_images(layout, pixels):
+    with interpreted("sm_90"):
+        test_group_norm.test_hard_values("cpu", layout, pixels)
+        test_group_norm.test_a_samples_bits_depend_on_no_other_and_repeat("cpu", layout, pixels)
 
 
 def test_gelu_and_its_derivative_are_within_the_last_bits_of_fp32():
@@ -115,9 +126,10 @@ def test_a_launch_that_only_reduces_walks_backwards_at_any_row_count(joins):
 SUBSETS = [each for size in range(1, 5) for each in itertools.combinations(("x", "weight", "bias", "pre_bias"), size)]
 
 
+@pytest.mark.parametrize("side", long_except([8], [4, 8]))
 @pytest.mark.parametrize("trained", long_except([("weight", "bias"), ("bias",), ("pre_bias",)], SUBSETS), ids="+".join)
-def test_any_subset_of_group_norms_gradients(trained):
-    shapes = {"x": (2, 4, 4, 4), "weight": (4,), "bias": (4,), "pre_bias": (2, 4)}
+def test_any_subset_of_group_norms_gradients(trained, side):
+    shapes = {"x": (2, 4, side, side), "weight": (4,), "bias": (4,), "pre_bias": (2, 4)}
     tensors = {name: randn(*shape, device="cpu", dtype=FP32, grad=name in trained) for name, shape in shapes.items()}
 
     def gradients():

@@ -157,7 +157,7 @@ def thread_squares(vectors: list[Vector]) -> Float32:
     """
     chains = []
     for values in map(elements, vectors):
-        for first in range(2):
+        for first in range(min(2, len(values))):
             chain = values[first] * values[first]
             for value in values[first + 2 :: 2]:
                 chain = cute.math.fma(value, value, chain)

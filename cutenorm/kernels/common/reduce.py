@@ -6,8 +6,10 @@ from cutlass import Float32, Int32, Int64, cute, range_constexpr
 
 from ...formula.graph import Node
 from ...formula.steps import STEPS
-from ...specs.tiling import exchanged_values, power_of_two
-from .strided import Context
+from ...specs.rows import FormulaSpec
+from ...specs.tiling import Tiling, exchanged_values, power_of_two
+from .addresses import SharedMemory
+from .coordinates import ThreadIndex
 from .values import NoLoopState, Scalar, pairwise, registers, select
 
 # What a thread knows about a row. An entry that is a Python float is the same in every thread and is not exchanged.
@@ -67,17 +69,17 @@ def butterfly(state: State, merge: Merge, lanes: int) -> State:
 
 
 class RowReducer(NoLoopState):
-    def __init__(self, context: Context) -> None:
-        self.tiling, self.thread = context.tiling, context.thread
+    def __init__(self, spec: FormulaSpec, tiling: Tiling, thread: ThreadIndex, shared: SharedMemory) -> None:
+        self.tiling, self.thread = tiling, thread
         self.warps = self.tiling.warps * self.tiling.cluster  # This many warps share a row.
         if self.warps == 1:
             return
         # (warp, value, row, buffer). Two buffers take turns, so one barrier for each round is enough.
-        shape = (power_of_two(self.warps), exchanged_values(context.spec, self.tiling), self.tiling.block_rows, 2)
-        self.buffers = context.shared.tensor(Float32, cute.make_layout(shape))
+        shape = (power_of_two(self.warps), exchanged_values(spec, self.tiling), self.tiling.block_rows, 2)
+        self.buffers = shared.tensor(Float32, cute.make_layout(shape))
         self.rounds_done = registers(1, Int32)
         if self.tiling.cluster > 1:
-            self.barriers = context.shared.tensor(Int64, cute.make_layout(2)).iterator
+            self.barriers = shared.tensor(Int64, cute.make_layout(2)).iterator
             self.initialise_barriers()
 
     @cute.jit

@@ -39,8 +39,14 @@ class SlabCoordinates(NoLoopState):
         working = tiling.channel_slots * tiling.pixel_lanes
         self.works = working == tiling.threads or self.thread < working
 
+        # Pixels are counted from the start of the channel's first vector, so its own are `shift` to `limit`.
+        self.shift, self.limit = self.index_type(0), self.index_type(arguments["pixels"])
+        if tiling.has_edges:
+            before = (self.first_channel + self.channel(0)) * Int32(arguments["pixels"])
+            self.shift = self.index_type(before & (tiling.vector_size - 1))
+            self.limit += self.shift
         start = self.index_type(self.split) * self.index_type(arguments["split_pixels"])
-        end = cute.math.min(start + self.index_type(arguments["span"]), self.index_type(arguments["pixels"]))
+        end = cute.math.min(start + self.index_type(arguments["span"]), self.limit)
         self.first_pixel = start + self.index_type(self.lane * (tiling.step_pixels // tiling.pixel_lanes))
         self.end = select(both(self.works, self.holds(0)), end, 0)
 
@@ -59,6 +65,16 @@ class SlabCoordinates(NoLoopState):
     def group(self, index: int) -> Int32:
         """Returns the group of one of this thread's channels, counted within the slab."""
         return split_index(self.readable_channel(index - index % self.spec.unit), self.spec.group_size)[0]
+
+    def is_own(self, pixel: Index, element: int) -> Predicate:
+        """Tests whether one element of the vector at `pixel` is this thread's."""
+        if self.tiling.has_edges:
+            return (pixel + element >= self.shift) & (pixel + element < self.limit)
+        return self.tiling.vectors_along == "pixels" or self.holds(element)
+
+    def is_whole(self, pixel: Index) -> Predicate:
+        """Tests that the vector at `pixel` is no edge."""
+        return not self.tiling.has_edges or self.is_own(pixel, 0) & self.is_own(pixel, self.tiling.vector_size - 1)
 
     def pixel(self, iteration: Int32, step: int) -> Index:
         iteration = self.iterations - 1 - iteration if self.goes_back else iteration

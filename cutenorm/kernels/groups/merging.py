@@ -7,7 +7,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from ...formula.steps import STEPS
 from ...specs.groups import state_pitch, state_size
-from ...specs.tiling import WARP, ceil_div, power_of_two
+from ...specs.tiling import WARP, ceil_div, power_of_two, sum_pitch
 from ..common.addresses import SharedMemory, memory
 from ..common.coordinates import split_index, widened
 from ..common.low_level import loop, when
@@ -178,7 +178,7 @@ class GroupMerger(NoLoopState):
         The axes of each workspace are (sample, split, channel).
         """
         coordinates, channels = self.coordinates, self.spec.channels
-        pitch = ceil_div(channels, 4) * 4
+        pitch = sum_pitch(channels)
         row = (widened(coordinates.sample) * coordinates.arguments["splits"] + widened(coordinates.split)) * pitch
         for name, values in sums.items():
             values = values if self.tiling.vectors_along == "channels" else [pairwise(values, operator.add)]

@@ -1,6 +1,8 @@
 """Evaluates a formula in one pass: what holds for all of a thread's pixels once, and the rest for each vector."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
 from cutlass import Float32, cute
 
@@ -11,9 +13,22 @@ from ...specs.rows import Role
 from ..common import arithmetic
 from ..common.arithmetic import Value
 from ..common.convert import pack, unpack, unpack_word
+from ..common.low_level import when
 from ..common.reduce import MOMENTS, State
-from ..common.values import Index, NoLoopState, Scalar, Vector, elements, registers, vector_of
+from ..common.values import (
+    Index,
+    NoLoopState,
+    Predicate,
+    Scalar,
+    Vector,
+    elements,
+    pairwise,
+    registers,
+    select,
+    vector_of,
+)
 from .coordinates import SlabCoordinates
+from .merging import merge_any_moments
 from .slab_copies import SlabCopies
 
 
@@ -67,6 +82,7 @@ class Pass(NoLoopState):
             factored(hoisted(each))[0]: registers(self.size) for each in (*self.terms, *self.summed.values())
         }
         self.count, self.mean, self.m2 = registers(1), registers(self.size), registers(self.size)
+        self.coordinates, self.edges = constants.coordinates, registers(3)
         roots = [*self.stored.values(), *self.totals, *filter(None, [self.row])]
         for node in (each for each in ancestors(roots, constants.values) if not varies(each)):
             constants.value(node)  # It is computed here, so that its first use is not inside the loop.
@@ -84,16 +100,39 @@ class Pass(NoLoopState):
         def vector(node: Node) -> Vector:
             return value(node) if isinstance(value(node), cute.TensorSSA) else vector_of([value(node)] * self.size)
 
-        if self.row:
-            self.add_to_moments(vector(self.row))
-        for term, total in self.totals.items():
-            is_product = term.op == "multiply" and varies(term)
-            total.store(
-                arithmetic.fma(*map(vector, term.inputs), total.load()) if is_product else total.load() + vector(term)
-            )
+        # A product stays in two factors, so that one instruction multiplies and adds.
+        terms = {term: term.inputs if term.op == "multiply" and varies(term) else (term,) for term in self.totals}
+        row, factors = self.row and vector(self.row), {term: [*map(vector, own)] for term, own in terms.items()}
+        is_whole = self.coordinates.is_whole(pixel := self.coordinates.pixel(iteration, step))
+        with when(is_whole):
+            self.add(row, factors)
+        if is_whole is not True and (self.row or factors):
+            with when(~is_whole):
+                self.add_edge(row, factors, [self.coordinates.is_own(pixel, each) for each in range(self.size)])
         for name, node in self.stored.items():
             operand = self.copies.operands[name]
             self.copies.store(operand, iteration, step, pack(vector(node), operand.dtype))
+
+    def add(self, row: Vector | None, factors: Mapping[Node, list[Vector]]) -> None:
+        if row is not None:
+            self.add_to_moments(row)
+        for term, own in factors.items():
+            total = self.totals[term]
+            total.store(arithmetic.fma(*own, total.load()) if own[1:] else total.load() + own[0])
+
+    def add_edge(self, row: Vector | None, factors: Mapping[Node, list[Vector]], is_own: list[Predicate]) -> None:
+        """Adds a vector of which only the start or the end is this channel's. Its moments have a state of their own."""
+
+        def masked(values: Vector) -> Vector:
+            return vector_of([select(flag, each, 0.0) for flag, each in zip(is_own, elements(values), strict=True)])
+
+        self.add(None, {term: [masked(reduce(operator.mul, own))] for term, own in factors.items()})
+        if row is not None:
+            count = pairwise([select(flag, Float32(1), 0.0) for flag in is_own], operator.add)
+            pivot = select(is_own[0], row[0], row[self.size - 1])
+            mean = arithmetic.fma(arithmetic.thread_sum([masked(row - pivot)]), cute.arch.rcp_approx(count), pivot)
+            state = [count, mean, arithmetic.thread_squares([masked(row - mean)])]
+            self.edges.store(vector_of(merge_any_moments(elements(self.edges.load()), state)))
 
     def add_to_moments(self, values: Vector) -> None:
         self.count[0] = self.count[0] + 1.0
@@ -109,10 +148,9 @@ class Pass(NoLoopState):
     def states(self) -> list[State]:
         """Returns the state of the reductions, for each element of a vector."""
         if self.row:
-            return [
-                [self.count[0], *state]
-                for state in zip(elements(self.mean.load()), elements(self.m2.load()), strict=True)
-            ]
+            own = zip(elements(self.mean.load()), elements(self.m2.load()), strict=True)
+            edges = [elements(self.edges.load())] if self.coordinates.tiling.has_edges else []
+            return [*([self.count[0], *state] for state in own), *edges]
         return [list(state) for state in zip(*map(self.sum_of, self.terms), strict=True)]
 
     def sums(self) -> dict[str, list[Float32]]:

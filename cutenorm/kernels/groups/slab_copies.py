@@ -3,7 +3,8 @@
 The buffer holds the block's whole input if all passes run in one launch, and is a ring otherwise.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 
 from cutlass import Float32, Int32, Int64, cute
@@ -14,7 +15,7 @@ from ..common.addresses import copy_if, load_element, memory, prefetch_l2, store
 from ..common.convert import element_bits, joined, pack
 from ..common.coordinates import split_index, unravel, widened
 from ..common.low_level import when
-from ..common.values import Index, NoLoopState, Predicate, Words, both, elements, ptx, registers, vector_of
+from ..common.values import Index, NoLoopState, Words, both, elements, ptx, registers, vector_of
 from .coordinates import SlabCoordinates
 from .shifted_store import store_shifted
 
@@ -35,9 +36,11 @@ class SlabCopies(NoLoopState):
         used = {each.name for number in self.spec.passes for each in ancestors(self.spec.roots_of(number))}
         self.full_size_inputs = [operand for operand in self.spec.having(Role.FULL_SIZE) if operand.name in used]
         self.operands = {operand.name: operand for operand in self.spec.operands}
-        vectors = [each.name for each in self.spec.operands if each.access is Access.VECTOR]
+        channel, shift = coordinates.first_channel + coordinates.channel(0), widened(coordinates.shift)
         self.origins = {
-            name: kept(self.start(name, coordinates.first_channel + coordinates.channel(0))) for name in vectors
+            each.name: kept(self.start(each.name, channel) - shift * each.itemsize)
+            for each in self.spec.operands
+            if each.access is Access.VECTOR
         }
 
     def start(self, name: str, index: Index) -> Int64:
@@ -48,6 +51,8 @@ class SlabCopies(NoLoopState):
 
     def address(self, operand: Operand, pixel: Index, element: int = 0) -> Int64:
         coordinates, along_channels = self.coordinates, self.tiling.vectors_along == "channels"
+        if self.tiling.has_edges:
+            pixel, element = pixel + element - coordinates.shift, 0
         if element and not along_channels and self.origins:  # An operand has vectors, so none crosses an axis's end.
             stride = coordinates.arguments[f"{operand.name}_stride{self.spec.axes - 1}"]
             return self.address(operand, pixel) + element * stride
@@ -70,9 +75,6 @@ class SlabCopies(NoLoopState):
             + widened(self.coordinates.pixel(iteration, 0)) * stride
             + step * self.tiling.step_pixels * stride
         )
-
-    def holds(self, element: int) -> Predicate:
-        return self.tiling.vectors_along == "pixels" or self.coordinates.holds(element)
 
     def words_in(self, operand: Operand) -> int:
         return self.tiling.vector_size * operand.itemsize // 4
@@ -98,7 +100,7 @@ class SlabCopies(NoLoopState):
             with when(valid):
                 bits = registers(self.tiling.vector_size, Int32)
                 for element in range(self.tiling.vector_size):
-                    with when(self.holds(element)):
+                    with when(self.coordinates.is_own(pixel, element)):
                         bits[element] = load_element(self.address(operand, pixel, element), operand.itemsize)
                 target.store(vector_of(joined(elements(bits.load()), operand.itemsize), Int32))
         cute.arch.cp_async_commit_group()
@@ -107,18 +109,23 @@ class SlabCopies(NoLoopState):
         return elements(self.in_buffer(self.operands[name], iteration, step).load())
 
     def store(self, operand: Operand, iteration: Index, step: int, words: Words) -> None:
-        if operand.access is Access.VECTOR:
-            store_words(self.vector_address(operand, iteration, step), words)
-            return
+        pixel, size = self.coordinates.pixel(iteration, step), operand.itemsize
         if operand.access is Access.SHIFTED:
-            store_shifted(self.address(operand, self.coordinates.pixel(iteration, step)), words, operand.itemsize)
-            return
+            store_shifted(self.address(operand, pixel), words, size)
+        elif operand.access is Access.STRIDED:
+            self.store_elements(pixel, words, size, partial(self.address, operand, pixel))
+        else:
+            address, is_whole = self.vector_address(operand, iteration, step), self.coordinates.is_whole(pixel)
+            with when(is_whole):
+                store_words(address, words)
+            if is_whole is not True:
+                with when(~is_whole):
+                    self.store_elements(pixel, words, size, lambda element: address + element * size)
+
+    def store_elements(self, pixel: Index, words: Words, itemsize: int, address_of: Callable[[int], Int64]) -> None:
         for element in range(self.tiling.vector_size):
-            with when(self.holds(element)):
-                bits = element_bits(words, element, operand.itemsize)
-                store_element(
-                    self.address(operand, self.coordinates.pixel(iteration, step), element), operand.itemsize, bits
-                )
+            with when(self.coordinates.is_own(pixel, element)):
+                store_element(address_of(element), itemsize, element_bits(words, element, itemsize))
 
     def prefetch(self, iteration: Index) -> None:
         """Asks for an iteration's inputs in the L2 cache, which is coherent, so it is safe while the previous kernel

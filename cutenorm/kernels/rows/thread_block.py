@@ -26,7 +26,7 @@ class ThreadBlock(NoLoopState):
         self.spec, self.tiling, self.target, self.shared = spec, tiling, variant.target, shared
         self.arguments, self.index, self.thread = arguments, index, ThreadIndex(tiling, index.x)
         self.context = Context(spec, tiling, self.arguments, self.thread, shared)
-        self.reducer, self.rotator = RowReducer(self.context), Rotator(self.context)
+        self.reducer, self.rotator = RowReducer(spec, tiling, self.thread, shared), Rotator(self.context)
         self.segment = unravel(self.thread.cluster, range(spec.segment_axes), self.arguments)
         self.index_type = Int64 if spec.long_indices else Int32
         self.row_count = self.index_type(self.arguments["rows"])

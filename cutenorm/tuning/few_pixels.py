@@ -1,0 +1,39 @@
+"""Tilings of the GroupNorm kernel in which a thread holds every pixel of a few channels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..specs.groups import has_ring
+from ..specs.rows import Operand
+from ..specs.tiling import RowSplit, Tiling, ceil_div
+from .row_split import whole_warps
+
+# A contiguous image of up to 7 x 7 has too few vectors for the slab kernel. A channels-last one has them sooner.
+MOST_PIXELS, MOST_CHANNELS_LAST_PIXELS = 49, 16
+# These limit what one thread holds. In a contiguous image, threads with 32 elements meet in shared memory's banks.
+MOST_CHANNELS, USUAL_ELEMENTS, USUAL_CHANNELS_LAST_ELEMENTS = 8, 24, 32
+BYTES_IN_FLIGHT = 64  # Each thread has about this many on their way to shared memory.
+
+
+def few_pixels_tiling(group_size: int, pixels: int, channels_last: bool) -> Tiling | None:
+    """Returns a tiling whose rows are groups, and whose vectors are whole channels; or None if the image is too large.
+
+    It depends on nothing but the arguments, since it fixes the order of summation.
+    """
+    if pixels > (MOST_CHANNELS_LAST_PIXELS if channels_last else MOST_PIXELS):
+        return None
+    pixels, usual = int(pixels), USUAL_CHANNELS_LAST_ELEMENTS if channels_last else USUAL_ELEMENTS
+    counts = range(1, min(MOST_CHANNELS, max(1, usual // pixels)) + 1)
+    channels = max(
+        (each for each in counts if group_size % each == 0),
+        key=lambda each: (channels_last and each % 2 == 0, each),  # Two 16-bit channels make a word.
+    )
+    split = RowSplit(channels * pixels, group_size // channels, 1)
+    threads = 256 if split.vector_size <= USUAL_ELEMENTS else 128
+    tiling = Tiling(**vars(split), block_rows=whole_warps(split, threads // split.threads_per_row))
+    return tiling if tiling.threads <= 2 * threads else None
+
+
+def with_ring(tiling: Tiling, operands: Sequence[Operand]) -> Tiling:
+    read = sum(each.itemsize for each in operands if has_ring(each) and not each.written)
+    return replace(tiling, stages=1 + min(4, ceil_div(BYTES_IN_FLIGHT, read * tiling.vector_size))) if read else tiling
