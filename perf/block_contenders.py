@@ -21,7 +21,7 @@ def called(function: Callable[..., Any]) -> Forward:
 
 def ours(block: Block) -> Forward | None:
     if block.function is group_norm:
-        return called(lambda x, *affine: cutenorm.group_norm(x, groups_in(x), *affine, EPS, activation="silu"))
+        return called(lambda x, w, b: cutenorm.group_norm(x, groups_in(x), w, b, EPS, activation="silu"))
     return called(cutenorm.fuse(block.function))
 
 
