@@ -19,13 +19,13 @@ from ..formula.scales import scales_shape
 from ..formula.steps import STEPS
 from ..formula.text import from_text
 from ..planning.axes import Strided
-from ..planning.detour import with_detours
+from ..planning.detour import row_schedule
 from ..planning.device import Device
 from ..planning.few_pixels import group_schedule
-from ..planning.launches import Schedule, backwards_if_it_only_reduces, forward_schedule
+from ..planning.launches import Schedule, backwards_if_it_only_reduces
 from ..planning.operation import Allocation, Operation, Shape
 from ..planning.pairs import Job, in_turn, pair_schedule
-from ..planning.persistent_grid import backward_schedule, finished
+from ..planning.persistent_grid import finished
 from ..specs.rows import MAX_WIDTH
 from . import cpu
 from .checks import (
@@ -192,10 +192,8 @@ class Evaluation(Operation):
         values = {each.name: value for each, value in zip(formula.numbers, self.request.numbers, strict=True)}
         values["signals_early"] = int(self.request.dependent_launch != 0)
         full = element_shape(formula, [tensor.shape for tensor in own])
-        planner = partial(with_detours, backward_schedule if formula.is_gradient else forward_schedule)
-        return Job(
-            partial(group_schedule if formula.groups else planner, formula, own, full, values), numbers, math.prod(full)
-        )
+        planner = group_schedule if formula.groups else row_schedule
+        return Job(partial(planner, formula, own, full, values), numbers, math.prod(full))
 
     def schedule(self, tensors: Sequence[Strided], device: Device) -> Schedule:
         for output, tensor in zip(self.formula.outputs, tensors[len(self.input_names) :], strict=True):

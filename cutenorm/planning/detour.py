@@ -4,7 +4,7 @@ That moves the bytes three times, where reading them an element at a time would 
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..cubins.bundle import BundleError
@@ -14,9 +14,8 @@ from ..specs.tiling import ceil_div
 from ..tuning.column_major import FEWEST_TILE_ROWS, is_too_wide
 from .axes import MergedAxes, Strided, View
 from .device import Device
-from .launches import Launch, Schedule, transpose_schedule, views_of
-
-Planner = Callable[[Formula, Sequence[Strided], Sequence[int], Mapping[str, float], Device], Schedule]
+from .launches import Launch, Schedule, forward_schedule, transpose_schedule, views_of
+from .persistent_grid import backward_schedule
 
 
 def matrices(view: View, shape: Sequence[int]) -> Strided | None:
@@ -47,14 +46,11 @@ def dense_rows(view: View, shape: Sequence[int]) -> Strided:
     return Strided(tuple(shape), tuple(strides), view.operand.itemsize)
 
 
-def with_detours(
-    planner: Planner,
-    formula: Formula,
-    tensors: Sequence[Strided],
-    shape: Sequence[int],
-    values: Mapping[str, float],
-    device: Device,
+def row_schedule(
+    formula: Formula, tensors: Sequence[Strided], shape: Sequence[int], values: Mapping[str, float], device: Device
 ) -> Schedule:
+    """Plans a forward or a backward over rows, with any detours that it needs."""
+    planner = backward_schedule if formula.is_gradient else forward_schedule
     views = views_of(formula, tensors, shape)
     found = {at: each for at, view in enumerate(views) if (each := matrices(view, shape))}
     itemsizes = [

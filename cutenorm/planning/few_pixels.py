@@ -11,10 +11,10 @@ from ..specs.rows import VECTOR_BYTES, Access, Operand, Role
 from ..specs.tiling import Tiling, Variant, ceil_div, few_pixels_bytes, sum_pitch
 from ..tuning.few_pixels import few_pixels_tiling, with_ring
 from .axes import Strided, View
+from .detour import row_schedule
 from .device import Device
 from .groups import Images, operands_of, slab_schedule
-from .launches import Launch, Schedule, Sum, forward_schedule
-from .persistent_grid import backward_schedule
+from .launches import Launch, Schedule, Sum
 from .symbolic import larger
 
 NARROWEST_ROW = 32  # A group of one pixel and this many channels is long enough for the row kernels.
@@ -26,9 +26,8 @@ def group_schedule(
     images = Images.of(formula, tensors, shape)
     tiling = few_pixels_tiling(images.group_size, images.pixels, images.channels_last and bool(images.pixels > 1))
     if images.pixels == 1 and (images.group_size >= NARROWEST_ROW or not tiling):
-        planner = backward_schedule if formula.is_gradient else forward_schedule
         rows = images.samples, formula.groups or 1, images.group_size
-        return planner(replace(formula, groups=None), as_rows(formula, tensors, rows), rows, values, device)
+        return row_schedule(replace(formula, groups=None), as_rows(formula, tensors, rows), rows, values, device)
     return few_pixels_schedule(images, tiling, values, device) if tiling else slab_schedule(images, values, device)
 
 

@@ -219,12 +219,15 @@ class Fragments(NoLoopState):
     def rounded_words(self, node: Node, dtype: str, row: Row, k: int) -> Words:
         """Returns a step's result rounded to 16 bits, as packed words.
 
-        An add or a multiply of halves takes one instruction for two of them, and gives the same bits.
+        An add, a multiply or a row's choice of halves takes one instruction for two of them, and gives the same bits.
         """
         if node in self.block.table_steps and table_dtype(node) == dtype:
             return self.fetch_from_table(node, row, k)()
         if node.op in ("rotate", "if_rotated") and Pairing.of(node).keeps_whole(self.block.tiling.vector_size):
             return self.moved(node, dtype, row, k)
+        if node.op == "where" and not node.inputs[0].is_wide and all(each.dtype == dtype for each in node.inputs[1:]):
+            test, pairs = self.value(node.inputs[0], row), (self.words(each, dtype, row, k) for each in node.inputs[1:])
+            return [select(test > 0.0, *words) for words in zip(*pairs, strict=True)]
         terms = arithmetic.fma_form(node)
         if not terms or not all(is_exact_in(dtype, term) for term in terms):
             return self.words(node, dtype, row, k)
