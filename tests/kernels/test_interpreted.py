@@ -84,10 +84,8 @@ def test_a_group_norm_of_one_pixel_runs_the_row_kernels_where_its_groups_are_wid
     assert kernels == ["forward", "backward", "few_pixels", "few_pixels"]
 
 
-@pytest.mark.parametrize(
-    ("layout", "pixels"),
-    long_except([("contiguous", 9), ("contiguous", 67)], [("contiguous", 9), ("contiguous", 67), ("channels last", 9)]),
-)
+@pytest.mark.parametrize("layout", long_except(["contiguous"], test_group_norm.FORMATS))
+@pytest.mark.parametrize("pixels", [9, 67])
 def test_group_norms_of_awkward_images(layout, pixels):
     with interpreted("sm_90"):
         test_group_norm.test_hard_values("cpu", layout, pixels)
