@@ -8,8 +8,8 @@ from ..specs.rows import Operand
 from ..specs.tiling import RowSplit, Tiling, ceil_div
 from .row_split import whole_warps
 
-# A contiguous image of up to 7 x 7 has too few vectors for the slab kernel. A channels-last one has them sooner.
-MOST_PIXELS, MOST_CHANNELS_LAST_PIXELS = 49, 16
+# Past 4 x 4 an image suits the slab kernel, unless it is contiguous and its vectors would be mostly edges.
+MOST_PIXELS, MOST_ODD_PIXELS = 16, 49
 # These limit what one thread holds. In a contiguous image, threads with 32 elements meet in shared memory's banks.
 MOST_CHANNELS, USUAL_ELEMENTS, USUAL_CHANNELS_LAST_ELEMENTS = 8, 24, 32
 BYTES_IN_FLIGHT = 64  # Each thread has about this many on their way to shared memory.
@@ -20,7 +20,7 @@ def few_pixels_tiling(group_size: int, pixels: int, channels_last: bool) -> Tili
 
     It depends on nothing but the arguments, since it fixes the order of summation.
     """
-    if pixels > (MOST_CHANNELS_LAST_PIXELS if channels_last else MOST_PIXELS):
+    if pixels > MOST_PIXELS and (channels_last or pixels > MOST_ODD_PIXELS or pixels % 8 == 0):
         return None
     pixels, usual = int(pixels), USUAL_CHANNELS_LAST_ELEMENTS if channels_last else USUAL_ELEMENTS
     counts = range(1, min(MOST_CHANNELS, max(1, usual // pixels)) + 1)

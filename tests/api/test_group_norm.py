@@ -77,7 +77,9 @@ def test_shapes(device, shape, groups, layout):
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", FORMATS)
 @pytest.mark.parametrize(
-    "shape", [(2, 1280, 32, 32), (2, 320, 128, 128), (1, 128, 512, 512), (9, 256, 64, 64)], ids=str
+    "shape",
+    [(2, 1280, 32, 32), (2, 320, 128, 128), (1, 128, 512, 512), (9, 256, 64, 64), (2500, 256, 3, 3), (150, 1024, 7, 7)],
+    ids=str,
 )
 def test_a_models_shapes(shape, layout):
     check(tensors_for(shape, "cuda", layout), 32, activation="silu")

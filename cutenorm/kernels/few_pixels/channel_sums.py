@@ -2,6 +2,7 @@
 
 from cutlass import Float32, Int32, cute
 
+from ...formula.definition import Output
 from ...specs.tiling import sum_pitch
 from ..common.addresses import memory
 from ..common.coordinates import widened
@@ -17,11 +18,10 @@ class ChannelSums(NoLoopState):
         summed = (each for each in spec.formula.outputs if each.spans is not None and each.name not in spec.per_sample)
         self.totals = {each: registers(copies.held) for each in summed}
 
-    def add(self, own: ChannelValues) -> None:
-        for output, total in self.totals.items():
-            sums = vector_of(own.channel_sums(output.node))
-            with when(own.has_sample):
-                total.store(total.load() + sums)
+    def add(self, own: ChannelValues, output: Output) -> None:
+        total, sums = self.totals[output], vector_of(own.channel_sums(output.node))
+        with when(own.has_sample):
+            total.store(total.load() + sums)
 
     def add_up_in_block(self) -> None:
         """Leaves the block's sums in its first threads, of which there is one for each slot of a sample."""

@@ -6,6 +6,7 @@ from functools import cache
 
 from cutlass import Float32, Int32
 
+from ...formula.definition import Output
 from ...formula.graph import Node
 from ...formula.hoisting import factored, hoisted, multiplied_out, varies
 from ...formula.steps import STEPS
@@ -73,16 +74,12 @@ class ChannelValues(NoLoopState):
     def learn(self, reductions: list[Node], total: State) -> None:
         self.values |= {(node, 0): total[MOMENTS.get(node.op, index)] for index, node in enumerate(reductions)}
 
-    def store_outputs(self) -> None:
-        """Stores all but the sums over samples."""
-        for output in self.spec.formula.outputs:
-            operand, stores = self.operands[output.name], self.has_sample
-            if operand.role is Role.FULL_SIZE:
-                values = [self.value(multiplied_out(hoisted(output.node)), each) for each in self.elements]
-            elif operand.role is Role.SIDE:
-                values, stores = [self.value(output.node)], stores & self.copies.thread.leads
-            elif output.name in self.spec.per_sample:
-                values = self.channel_sums(output.node)
-            else:
-                continue
-            self.copies.store(operand, self.iteration, values, stores)
+    def store(self, output: Output) -> None:
+        operand, stores = self.operands[output.name], self.has_sample
+        if operand.role is Role.FULL_SIZE:
+            values = [self.value(multiplied_out(hoisted(output.node)), each) for each in self.elements]
+        elif operand.role is Role.SIDE:
+            values, stores = [self.value(output.node)], stores & self.copies.thread.leads
+        else:
+            values = self.channel_sums(output.node)
+        self.copies.store(operand, self.iteration, values, stores)
