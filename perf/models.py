@@ -51,7 +51,7 @@ TITLES = {
     "ratio": ("Time over the rival's in the same turn", "{:.3f}", 1),
     "error": ("Standard error of that ratio", "{:.3f}", 1),
 }
-HEADLINE = ("Qwen3", "Gemma 3", "ViT-B", "DiT", "VAE decoder", "UNet")
+HEADLINE: tuple[str, ...] = ("Qwen3", "Gemma 3", "ViT-B", "DiT", "VAE decoder", "UNet")
 HEADLINE += ("Llama 8B", "Qwen3-MoE", "DeepSeek-V3", "Flux", "Wan 14B", "Wan's VAE", "HunyuanVideo's VAE")
 Step = Callable[[], object]
 Turn = dict[str, float]  # microseconds a step, for each way that took part
