@@ -23,6 +23,14 @@ def compiled(function, formulas):
     return torch.compile(function, backend=fusing_backend(formulas), fullgraph=True)
 
 
+def keeping_graphs(graphs, formulas):
+    def backend(module, examples):
+        graphs.append(module.graph)
+        return fusing_backend(formulas)(module, examples)
+
+    return backend
+
+
 @pytest.mark.parametrize("name", long_except(["joined_rope", "cached_pad", "experts", "lone_rope"], SHAPES))
 def test_each_of_the_races_model_blocks_is_taken(device, name):
     function, tensors = case(name, device, FP32)
@@ -34,14 +42,10 @@ def test_each_of_the_races_model_blocks_is_taken(device, name):
 
 @pytest.mark.parametrize("dynamic", long_except([False], [False, True]))
 def test_the_streams_of_a_hyper_connection_are_mixed_in_the_kernel(device, dynamic):
-    def backend(module, examples):
-        graphs.append(module.graph)
-        return fusing_backend([])(module, examples)
-
-    (function, tensors), graphs = case("hyper_connection", device, FP32), []
+    (function, tensors), backend = case("hyper_connection", device, FP32), keeping_graphs(graphs := [], [])
     actual = with_gradients(torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic), tensors)
     assert_near(actual, with_gradients(function, tensors), 1e-5)
-    assert dynamic or not graphs[0].find_nodes(op="call_function", target=operator.matmul)
+    assert not graphs[0].find_nodes(op="call_function", target=operator.matmul)
 
 
 def filled(x, cos, sin):
@@ -86,11 +90,7 @@ def test_all_layers_share_the_views_of_a_complex_table():
             x = torch.view_as_real(pairs * table.unsqueeze(1)).flatten(-2)
         return x
 
-    def backend(module, examples):
-        graphs.append(module.graph)
-        return fusing_backend(formulas)(module, examples)
-
-    graphs, formulas = [], []
+    backend = keeping_graphs(graphs := [], formulas := [])
     tensors = torch.randn(9, 4, 32), torch.randn(32, 32), torch.randn(9, 16, dtype=torch.complex64)
     assert_near([torch.compile(layers, backend=backend)(*tensors)], [layers(*tensors)], 1e-5)
     assert len(formulas) == 3 and sum("view_as_real" in str(node.target) for node in graphs[0].nodes) == 1

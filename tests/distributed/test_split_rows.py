@@ -171,9 +171,10 @@ def check_compiled(device):
         )
 
     run(lambda x, w: cutenorm.rmsnorm(x, w, EPS), rms, x, ((9,), Shard(0)), backend="inductor")
-    for _ in range(2):  # Each rank cuts its own part of the weight, also when its graph comes from torch's cache.
+    # Each rank cuts its own part of the weight, also the second time, when its graph comes from torch's cache.
+    for norm in [lambda x, w: cutenorm.rmsnorm(x, w, EPS), cutenorm.fuse(rms)] * 2:
         dist.barrier()
-        run(lambda x, w: cutenorm.rmsnorm(x, w, EPS), rms, ((2, 3, 8), LAST), ((8,), R), backend="inductor")
+        run(norm, rms, ((2, 3, 8), LAST), ((8,), R), backend="inductor")
     run(group_norm, groups_with_silu, *image(5))
     run(cutenorm.fuse(layer), layer, x, ((9,), R), ((9,), R))
     for heads in ((4, 2), (5, 1)):

@@ -9,9 +9,10 @@ from cutenorm.cubins import sources
 from cutenorm.cubins.resources import registers_and_spills
 from cutenorm.planning.device import Recorder
 from cutenorm.planning.execution import recording
+from cutenorm.specs.groups import FewPixelsSpec
 from cutenorm.specs.rows import NormSpec
 from cutenorm.specs.target import SHARED_MEMORY_KIB, Target
-from cutenorm.specs.tiling import PairSpec, shared_memory_bound
+from cutenorm.specs.tiling import PairSpec, few_pixels_bytes, shared_memory_bound
 
 from ..everyday_blocks import EVERYDAY
 from ..helpers import BF16, long_except
@@ -55,6 +56,7 @@ def shared_bytes(launch):
     variant = launch.variant
     parts = variant.spec.parts if isinstance(variant.spec, PairSpec) else [variant]
     bounds = [shared_memory_bound(each.spec, each.tiling) for each in parts if isinstance(each.spec, NormSpec)]
+    bounds += [few_pixels_bytes(each.spec, each.tiling) for each in parts if isinstance(each.spec, FewPixelsSpec)]
     return max([launch.shared_memory, *bounds])
 
 
@@ -104,6 +106,16 @@ def test_group_norms_that_need_much_shared_memory(channels, channels_last):
     ]
     for norm in norms:
         assert_fits_everywhere(lambda: two_gradients(norm, x, *torch.empty(2, channels, device="meta")))  # noqa: B023
+
+
+@pytest.mark.parametrize("arch", long_except(["sm_89"], FAMILIES))
+def test_a_group_norm_of_few_pixels_compiles_within_the_planned_shared_memory(arch):
+    def run():
+        x, weight = (torch.empty(shape, dtype=BF16, device="meta") for shape in ((8, 160, 3, 3), (160,)))
+        two_gradients(lambda x, weight: cutenorm.group_norm(x, 8, weight), x, weight)
+
+    own = [each for each in launches_of(run, Target.named(arch)) if isinstance(each.variant.spec, FewPixelsSpec)]
+    assert own and all(sources.compiled(each.variant).shared_memory <= shared_bytes(each) for each in own)
 
 
 QUICK_SPILLS = {("sm_120", "Qwen3's RoPE"), ("sm_80", "add_bwd 4096x16384")}
