@@ -203,7 +203,7 @@ FEW_PIXELS = [
     *both_ways("group_norm_last", (65536, 32, 3, 3), (4096, 512, 4, 4)),
 ]
 ODD_PIXELS = both_ways("group_norm", (8, 512, 15999), (256, 1024, 14, 14), (8, 320, 65, 65))
-# These have 10, 20, 30 and 40 channels in a group, and inputs of 10 to 60 MB.
+# These have 10, 20, 30 and 40 channels in a group, and inputs of 10 to 47 MB.
 UNET_BACKWARDS = [
     each
     for op in ("group_norm_bwd", "group_norm_last_bwd")
