@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from operator import attrgetter
 from pkgutil import resolve_name
 from threading import current_thread, get_ident, main_thread
 from types import SimpleNamespace
@@ -90,6 +91,13 @@ if not hasattr(forward_ad, "_current_level"):
     forward_ad = SimpleNamespace(_current_level=0)  # Without the private name, there could always be a tangent.
 # It is negative with no tangents, and costs no Python frame.
 dual_level = partial(getattr, forward_ad, "_current_level")
+
+# This gives a module's parameters by name, without those of its children. The public way takes four microseconds.
+own_parameters: Callable[[Any], Any] = (
+    attrgetter("_parameters")
+    if hasattr(torch.nn.Module(), "_parameters")
+    else lambda module: dict(module.named_parameters(recurse=False))
+)
 
 
 def call_backward_directly(function: Any) -> None:

@@ -25,6 +25,7 @@ from ..ops.checks import (
     float_dtypes,
     whole_number,
 )
+from ..ops.direct_path import is_dtensor
 from ..ops.evaluation import Request
 from .recipes import Inputs, Order, checked_offset, describe_order, normalised, recipe, weighted
 from .shards import LocalCall, has_split_axes, replicated
@@ -136,7 +137,7 @@ def qk_norm_rope(
 
 def has_uneven_heads(q: Any, k: Any) -> bool:
     """Tests for DTensors whose heads are sharded alike, and unevenly, so that joining them would gather them."""
-    if not has_split_axes(q, 2) or has_split_axes(q, 1) or not hasattr(k, "placements") or q.placements != k.placements:
+    if not has_split_axes(q, 2) or has_split_axes(q, 1) or not is_dtensor(k) or q.placements != k.placements:
         return False
     ranks = math.prod([q.device_mesh.size(at) for at, each in enumerate(q.placements) if each.is_shard(q.dim() - 2)])
     return bool(q.shape[-2] % ranks or k.shape[-2] % ranks)
@@ -147,7 +148,7 @@ def rope_on_shards(
 ) -> tuple[Tensor, Tensor]:
     def weight_shard(local: LocalCall, name: str, weight: Any) -> Any:
         heads = local.x.shape[-2:]
-        if hasattr(weight, "placements") and weight.shape != heads:
+        if is_dtensor(weight) and weight.shape != heads:
             check_shape(name, weight.shape, "a row of heads", (heads.numel(),))
             weight = replicated(weight).view(heads)  # Its own shards would not end where the heads do.
         return local.shard(name, weight)

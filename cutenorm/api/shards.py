@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..ops.direct_path import is_dtensor
+
 
 def has_split_axes(x: Any, count: int) -> bool:
     """Tests for a DTensor that is sharded along one of its last `count` axes, and that is nowhere partial."""
-    placements = x.placements if hasattr(x, "placements") else ()
+    placements: Any = x.placements if is_dtensor(x) else ()
     is_usual = all(type(each).__name__ in ("Shard", "Replicate") for each in placements)
     return is_usual and any(each.is_shard() and each.dim >= x.dim() - count for each in placements)
 
@@ -32,7 +34,7 @@ class LocalCall:
         self.groups = [self.mesh.get_group(at) for at in split]
 
     def check(self, name: str, tensor: Any) -> None:
-        if not hasattr(tensor, "placements") or tensor.device_mesh != self.mesh:
+        if not is_dtensor(tensor) or tensor.device_mesh != self.mesh:
             raise TypeError(f"{name} must be a DTensor on the same mesh as the tensor that is normalised")
 
     def shard(self, name: str, tensor: Any, missing_axes: int = 0) -> Any:

@@ -165,11 +165,14 @@ class Neighbourhood:
 
     def product_before(self, node: Node) -> Node | None:
         """Returns the last node that Inductor cannot fuse and that an input waits for, through small values alone."""
-        if (source := source_of(node)) not in self.products:
-            earlier = () if self.is_large(source) or not is_fusible(source) else source.all_input_nodes
-            last = max(filter(None, map(self.product_before, earlier)), default=None)
-            self.products[source] = last if is_fusible(source) or not tensors_of(source) else source
-        return self.products[source]
+        if node not in self.products:
+            pending, seen = {source_of(node)}, set[Node]()
+            while pending and (is_fusible(last := max(pending)) or not tensors_of(last)):
+                seen.add(last)
+                earlier = last.all_input_nodes if is_fusible(last) and not self.is_large(last) else ()
+                pending = pending.union(map(source_of, earlier)) - seen
+            self.products[node] = max(pending, default=None)
+        return self.products[node]
 
     def added_traffic(self, region: Region) -> dict[Node, int]:
         """Returns the bytes that cross its edges, for each neighbour with which Inductor would have fused the norm."""

@@ -63,3 +63,9 @@ def multiplied_out(value: Node) -> Node:
     for each in reversed(chain):
         total = fma(each.inputs[0], each.inputs[1] * factor, total)
     return total
+
+
+def term_of(reduction: Node) -> Node:
+    """Returns what a sum, or a sum of squares, adds up."""
+    (value,) = reduction.inputs
+    return value * value if reduction.op == "squares" else value

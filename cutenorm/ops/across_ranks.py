@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from ..planning.execution import check_memory
 from ..planning.overlap import overlap_guards
 from .calls import Describe, call, gradients, operand_count, operation_of, refuse_gradients, remember
-from .direct_path import PLAIN_TYPES, needs_autograd
+from .direct_path import PLAIN_TYPES, is_dtensor, needs_autograd
 from .evaluation import Evaluation
 from .library import REQUEST, define_composite, ops, prepare_for_tracing
 from .rank_keys import key_graph_by_rank
@@ -34,7 +34,7 @@ def call_across(
     for group in groups:
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(f"group must be a process group that holds this rank, not {type(group).__name__}")
-    if groups and any(hasattr(each, "placements") for each in given):
+    if groups and any(is_dtensor(each) for each in given):
         raise TypeError("group is for plain tensors. A DTensor's placements already say how it is sharded.")
     if not (names := [group.group_name for group in groups if group.size() > 1]):
         return call(describe, options, given)

@@ -25,7 +25,7 @@ from ..torch_private import (
     matcher,
     transforms_active,
 )
-from .direct_path import is_plain_call, needs_autograd, only_device_remains
+from .direct_path import is_dtensor, is_plain_call, needs_autograd, only_device_remains
 from .evaluation import Evaluation, Request
 from .library import (
     SIGNATURE,
@@ -140,7 +140,7 @@ def operand_count(formula: str) -> int:
 
 def through_dispatcher(request: Request, tensors: list[Tensor]) -> Sequence[Tensor]:
     count, arguments = operand_count(request.formula), (request.dependent_launch, request.formula, [*request.numbers])
-    if is_dynamo_compiling() and any(hasattr(each, "placements") for each in tensors):
+    if is_dynamo_compiling() and any(is_dtensor(each) for each in tensors):
         key_graph_by_rank()
     if len(tensors) > count:
         operands, destinations = tensors[:count], tensors[count:]

@@ -1,13 +1,16 @@
 """Whether a call may skip the dispatcher, which would double its host time."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from .. import torch_private
 from ..torch_private import dispatch_keys, dispatch_modes, function_mode, jit_tracing, transforms_active
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 DEVICES = ("CUDA", "CPU", "Meta")
@@ -49,3 +52,8 @@ def needs_autograd(tensors: Sequence[Tensor]) -> bool:
             if tensor.requires_grad:
                 return True
     return torch_private.dual_level() >= 0
+
+
+def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
+    """Tests for a DTensor in a way that Dynamo can trace, and that does not import torch.distributed."""
+    return hasattr(tensor, "placements")

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from .direct_path import is_dtensor
+
 
 def draw_keys(x: Tensor, dim: int = -1) -> tuple[Tensor, ...]:
     """Draws two dropout keys for each row of x along `dim`, with 24 random bits each.
 
     They are sharded or batched as x is.
     """
-    if hasattr(x, "placements") and any(each.is_shard(dim % x.dim()) for each in x.placements):
+    if is_dtensor(x) and any(each.is_shard(dim % x.dim()) for each in x.placements):
         # A DTensor's first column could only be had by gathering its rows.
         first_column = x.new_empty([1 if axis == dim % x.dim() else size for axis, size in enumerate(x.shape)])
     else:

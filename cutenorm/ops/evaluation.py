@@ -21,7 +21,7 @@ from ..formula.text import from_text
 from ..planning.axes import Strided
 from ..planning.detour import row_schedule
 from ..planning.device import Device
-from ..planning.few_pixels import group_schedule
+from ..planning.groups import group_schedule
 from ..planning.launches import Schedule, backwards_if_it_only_reduces
 from ..planning.operation import Allocation, Operation, Shape
 from ..planning.pairs import Job, in_turn, pair_schedule

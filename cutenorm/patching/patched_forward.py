@@ -13,7 +13,7 @@ from ..formula.text import from_text
 from ..nn.functional import is_for_torch
 from ..ops.checks import FLOATS
 from ..ops.direct_path import PLAIN_TYPES
-from ..torch_private import TRACING_TENSORS, dual_level
+from ..torch_private import TRACING_TENSORS, dual_level, own_parameters
 from ..tracing.assembly import Program
 from ..tracing.cache import Caller, Refusal
 from ..tracing.recogniser import count_norms
@@ -44,9 +44,12 @@ def objection(program: Program, tensors: Sequence[Tensor]) -> str | None:
 def trains_on_few(min_elements: int, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     """Tests for a call so small that the host sets its pace, and an autograd function in Python would slow it."""
     x: Any = arguments[1] if len(arguments) > 1 else next(iter(keywords.values()), None)
-    if type(x) not in PLAIN_TYPES or x.numel() >= min_elements:
+    if type(x) not in PLAIN_TYPES:
         return False
-    return x.requires_grad or any(each.requires_grad for each in arguments[0].parameters())
+    for each in own_parameters(arguments[0]).values():
+        if each is not None and each.requires_grad:
+            return x.numel() < min_elements
+    return x.requires_grad and x.numel() < min_elements
 
 
 class PatchedForward(Caller):

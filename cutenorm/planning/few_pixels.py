@@ -1,46 +1,19 @@
-"""Picks among GroupNorm's kernels by the number of pixels, and plans those for small images."""
+"""The launch of GroupNorm's kernel for small images."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
-from ..formula.definition import Formula
 from ..formula.text import to_text
 from ..specs.groups import FewPixelsSpec
 from ..specs.rows import VECTOR_BYTES, Access, Operand, Role
 from ..specs.tiling import Tiling, Variant, ceil_div, few_pixels_bytes, sum_pitch
-from ..tuning.few_pixels import few_pixels_tiling, with_ring
-from .axes import Strided, View
-from .detour import row_schedule
+from ..tuning.few_pixels import with_ring
+from .axes import View
 from .device import Device
-from .groups import Images, operands_of, slab_schedule
+from .images import Images
 from .launches import Launch, Schedule, Sum
 from .symbolic import larger
-
-NARROWEST_ROW = 32  # A group of one pixel and this many channels is long enough for the row kernels.
-
-
-def group_schedule(
-    formula: Formula, tensors: Sequence[Strided], shape: Sequence[int], values: Mapping[str, float], device: Device
-) -> Schedule:
-    images = Images.of(formula, tensors, shape)
-    tiling = few_pixels_tiling(images.group_size, images.pixels, images.channels_last and bool(images.pixels > 1))
-    if images.pixels == 1 and (images.group_size >= NARROWEST_ROW or not tiling):
-        rows = images.samples, formula.groups or 1, images.group_size
-        return row_schedule(replace(formula, groups=None), as_rows(formula, tensors, rows), rows, values, device)
-    return few_pixels_schedule(images, tiling, values, device) if tiling else slab_schedule(images, values, device)
-
-
-def as_rows(formula: Formula, tensors: Sequence[Strided], rows: Sequence[int]) -> list[Strided]:
-    """Restates the tensors of a GroupNorm of one pixel as those of a row norm of (N, groups, channels in a group)."""
-
-    def in_groups(operand: Operand, tensor: Strided) -> Strided:
-        samples, stride = (1, 0) if len(tensor.shape) == 1 else (tensor.shape[0], tensor.strides[0])
-        inner = tensor.strides[min(1, len(tensor.shape) - 1)]
-        size = 1 if operand.role is Role.SIDE else rows[-1]
-        return tensor._replace(shape=(samples, rows[1], size), strides=(stride, inner * size, inner))
-
-    return [*map(in_groups, operands_of(formula), tensors)]
 
 
 def placed(view: View, sample_stride: int, images: Images, tiling: Tiling) -> Operand:

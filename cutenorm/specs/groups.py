@@ -83,10 +83,6 @@ class GroupSpec(FormulaSpec):
     kernel: Literal["groups"] = "groups"
 
     @property
-    def groups(self) -> int:
-        return self.formula.groups or 1
-
-    @property
     def group_size(self) -> int:
         return self.channels // self.groups
 
@@ -224,10 +220,6 @@ class FewPixelsSpec(FormulaSpec):
     sizes: tuple[int, ...]  # These are the spatial axes that are left once neighbours are merged.
     per_sample: tuple[str, ...]  # These parameters and sums have a value for each sample.
     kernel: Literal["few_pixels"] = "few_pixels"
-
-    @property
-    def groups(self) -> int:
-        return self.formula.groups or 1
 
     @property
     def pixels(self) -> int:

@@ -70,6 +70,10 @@ class FormulaSpec:
         return from_text(self.text)
 
     @property
+    def groups(self) -> int:
+        return self.formula.groups or 1
+
+    @property
     def rounds(self) -> list[list[Node]]:
         return reduction_rounds(self.formula)
 

@@ -165,13 +165,21 @@ def thread_squares(vectors: list[Vector]) -> Float32:
     return pairwise(chains, operator.add)
 
 
-def thread_moments(vectors: list[Vector], columns: Columns) -> State:
-    """Returns (count, mean, M2) of a thread's elements. Summing distances from the first keeps a large mean exact."""
-    count, pivot = columns.count(), vectors[0][0]
-    distances = pairwise([columns.masked(k, vector - pivot) for k, vector in enumerate(vectors)], operator.add)
+def masked_moments(
+    vectors: list[Vector], masked: Callable[[int, Vector], Vector], count: Scalar, pivot: Float32
+) -> State:
+    """Returns (count, mean, M2) of the elements that `masked` keeps, of which `pivot` is one.
+
+    Summing distances from the pivot keeps a large mean exact.
+    """
+    distances = pairwise([masked(k, vector - pivot) for k, vector in enumerate(vectors)], operator.add)
     share = Float32(1 / count) if isinstance(count, float) else cute.arch.rcp_approx(cute.arch.fmax(count, Float32(1)))
     mean = cute.math.fma(thread_sum([distances]), share, pivot)
-    return [count, mean, thread_squares([columns.masked(k, vector - mean) for k, vector in enumerate(vectors)])]
+    return [count, mean, thread_squares([masked(k, vector - mean) for k, vector in enumerate(vectors)])]
+
+
+def thread_moments(vectors: list[Vector], columns: Columns) -> State:
+    return masked_moments(vectors, columns.masked, columns.count(), vectors[0][0])
 
 
 def thread_peak(vectors: list[Vector]) -> Float32:

@@ -7,8 +7,6 @@ so a thread keeps to its channels, and their parameters and sums stay in its reg
 import cutlass
 from cutlass import Constexpr, Int32, Numeric, cute, range_constexpr
 
-from ...formula.analysis import depth
-from ...formula.definition import Output
 from ...specs.tiling import Variant
 from ..common.addresses import SharedMemory
 from ..common.entry import follow_previous_kernel, named_arguments
@@ -18,8 +16,8 @@ from .channel_sums import ChannelSums
 from .channel_values import ChannelValues
 
 
-def store(own: ChannelValues, sums: ChannelSums, outputs: list[Output]) -> None:
-    for output in outputs:
+def store(own: ChannelValues, sums: ChannelSums) -> None:
+    for output in own.spec.formula.outputs:
         if output in sums.totals:
             sums.add(own, output)
         else:
@@ -46,12 +44,10 @@ def cutenorm_few_pixels(
         cute.arch.sync_warp()
 
         # Reduce: over a thread's elements, and then over the threads that share its group.
-        # An output that waits for no reduction leaves first, which frees its terms' registers.
-        store(own, sums, [each for each in spec.formula.outputs if depth(each.node) == 0])
         for reductions in spec.rounds:
             merge = merge_of(reductions)
             (total,) = reducer.across_warps([butterfly(own.share(reductions), merge, tiling.lanes)], merge)
             own.learn(reductions, total)
-        store(own, sums, [each for each in spec.formula.outputs if depth(each.node) > 0])
+        store(own, sums)
 
     sums.write_out()

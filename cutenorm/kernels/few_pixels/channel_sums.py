@@ -3,10 +3,8 @@
 from cutlass import Float32, Int32, cute
 
 from ...formula.definition import Output
-from ...specs.tiling import sum_pitch
-from ..common.addresses import memory
-from ..common.coordinates import widened
 from ..common.low_level import loop, when
+from ..common.partial_sums import store_partial_sums
 from ..common.values import NoLoopState, elements, registers, vector_of
 from .channel_copies import ChannelCopies
 from .channel_values import ChannelValues
@@ -44,12 +42,6 @@ class ChannelSums(NoLoopState):
         if copies.sample_threads <= copies.tiling.threads:
             self.add_up_in_block()
             row, writes = copies.block, copies.thread.in_block < copies.sample_threads
-        offset = (widened(row) * sum_pitch(channels) + widened(copies.channel)) * 4
         with when(writes):
             for output, total in self.totals.items():
-                start = copies.arguments[output.name] + offset
-                for index, value in enumerate(elements(total.load())):
-                    memory(start + 4 * index, Float32).fill(value)
-                for padding in range(sum_pitch(channels) - channels):  # The finishing kernel reads the padding too.
-                    with when(copies.channel + copies.held == channels):
-                        memory(start + 4 * (copies.held + padding), Float32).fill(0.0)
+                store_partial_sums(copies.arguments[output.name], row, copies.channel, elements(total.load()), channels)

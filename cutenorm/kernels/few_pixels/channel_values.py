@@ -8,7 +8,7 @@ from cutlass import Float32, Int32
 
 from ...formula.definition import Output
 from ...formula.graph import Node
-from ...formula.hoisting import factored, hoisted, multiplied_out, varies
+from ...formula.hoisting import factored, hoisted, multiplied_out, term_of, varies
 from ...formula.steps import STEPS
 from ...specs.rows import Role
 from ..common import arithmetic
@@ -68,8 +68,7 @@ class ChannelValues(NoLoopState):
             row, tiling = hoisted(reductions[0].inputs[0]), self.copies.tiling
             columns = Columns(tiling.tile_columns, tiling, self.copies.thread)
             return arithmetic.thread_moments([vector_of([self.value(row, each) for each in self.elements])], columns)
-        terms = [each.inputs[0] * each.inputs[0] if each.op == "squares" else each.inputs[0] for each in reductions]
-        return [pairwise(self.channel_sums(each), operator.add) for each in terms]
+        return [pairwise(self.channel_sums(term_of(each)), operator.add) for each in reductions]
 
     def learn(self, reductions: list[Node], total: State) -> None:
         self.values |= {(node, 0): total[MOMENTS.get(node.op, index)] for index, node in enumerate(reductions)}

@@ -7,10 +7,11 @@ from cutlass import Float32, Int32, Int64, cute
 
 from ...formula.steps import STEPS
 from ...specs.groups import state_pitch, state_size
-from ...specs.tiling import WARP, ceil_div, power_of_two, sum_pitch
+from ...specs.tiling import WARP, ceil_div, power_of_two
 from ..common.addresses import SharedMemory, memory
 from ..common.coordinates import split_index, widened
 from ..common.low_level import loop, when
+from ..common.partial_sums import store_partial_sums
 from ..common.reduce import Merge, State, add, butterfly, merge_moments
 from ..common.values import Index, NoLoopState, elements, pairwise, registers, select, vector_of
 from .coordinates import SlabCoordinates
@@ -177,15 +178,11 @@ class GroupMerger(NoLoopState):
 
         The axes of each workspace are (sample, split, channel).
         """
-        coordinates, channels = self.coordinates, self.spec.channels
-        pitch = sum_pitch(channels)
-        row = (widened(coordinates.sample) * coordinates.arguments["splits"] + widened(coordinates.split)) * pitch
+        coordinates = self.coordinates
+        row = widened(coordinates.sample) * coordinates.arguments["splits"] + widened(coordinates.split)
         for name, values in sums.items():
             values = values if self.tiling.vectors_along == "channels" else [pairwise(values, operator.add)]
-            for channel, (value,) in self.over_block([[each] for each in values], self.tiling.channels, add):
-                cell = coordinates.arguments[name] + (row + widened(coordinates.first_channel + channel)) * 4
+            for channel, total in self.over_block([[each] for each in values], self.tiling.channels, add):
                 with when(isinstance(coordinates.channels, int) or channel < coordinates.channels):
-                    memory(cell, Float32).fill(value)
-                    for padding in range(1, pitch - channels + 1):  # The finishing kernel reads the padding too.
-                        with when(coordinates.first_channel + channel == channels - 1):
-                            memory(cell + 4 * padding, Float32).fill(0.0)
+                    first = coordinates.first_channel + channel
+                    store_partial_sums(coordinates.arguments[name], row, first, total, self.spec.channels)

@@ -7,7 +7,7 @@ from functools import reduce
 from cutlass import Float32, cute
 
 from ...formula.graph import Node, ancestors
-from ...formula.hoisting import factored, hoisted, multiplied_out, varies
+from ...formula.hoisting import factored, hoisted, multiplied_out, term_of, varies
 from ...formula.steps import STEPS
 from ...specs.rows import Role
 from ..common import arithmetic
@@ -72,11 +72,7 @@ class Pass(NoLoopState):
             if each.extent == "element" and each.spans is None
         }
         self.summed = {each.name: each.node for each in self.outputs if each.spans is not None}
-        self.terms = [
-            each.inputs[0] * each.inputs[0] if each.op == "squares" else each.inputs[0]
-            for each in self.reductions
-            if not takes_moments
-        ]
+        self.terms = [] if takes_moments else [*map(term_of, self.reductions)]
         # Each element of a vector has its own state: its sums, or Welford's mean and M2 with a shared count.
         self.totals = {
             factored(hoisted(each))[0]: registers(self.size) for each in (*self.terms, *self.summed.values())
@@ -130,8 +126,7 @@ class Pass(NoLoopState):
         if row is not None:
             count = pairwise([select(flag, Float32(1), 0.0) for flag in is_own], operator.add)
             pivot = select(is_own[0], row[0], row[self.size - 1])
-            mean = arithmetic.fma(arithmetic.thread_sum([masked(row - pivot)]), cute.arch.rcp_approx(count), pivot)
-            state = [count, mean, arithmetic.thread_squares([masked(row - mean)])]
+            state = arithmetic.masked_moments([row], lambda _, values: masked(values), count, pivot)
             self.edges.store(vector_of(merge_any_moments(elements(self.edges.load()), state)))
 
     def add_to_moments(self, values: Vector) -> None:
