@@ -145,3 +145,11 @@ def is_inlined_cast(node: Node) -> bool:
     """Tests for a widening cast that Inductor repeats in each reader, and never stores."""
     widens = facts(node).ops == ("_to_copy",) and bytes_of(node) > bytes_of(node.all_input_nodes[0])
     return widens and all(map(is_fusible, readers_of(node)))
+
+
+def has_barrier(node: Node, last: Node) -> bool:
+    """Tests for a barrier after one node, up to a later one."""
+    while node is not last:
+        if is_barrier(node := node.next):
+            return True
+    return False

@@ -17,7 +17,7 @@ from ..ops.products import ops
 from ..torch_private import inductor
 from .editing import insert_before
 from .examples import is_ever_written, is_plain, is_tensor, value_of
-from .graph_nodes import facts, obstacle_in, readers_of, source_of
+from .graph_nodes import facts, has_barrier, obstacle_in, readers_of, source_of
 from .norms import Norm
 from .preparation import HALVES, calls
 
@@ -40,7 +40,8 @@ def is_plain_product(node: Node) -> bool:
         return False
     tensors = [node, *node.all_input_nodes]
     examples, weight = [value_of(each) for each in tensors], value_of(node.args[1])
-    if not all(is_plain(each) and each.is_contiguous() and not each.requires_grad for each in examples):
+    # Only the result shows whether this is inference, since a parameter asks for its gradient even then.
+    if value_of(node).requires_grad or not all(is_plain(each) and each.is_contiguous() for each in examples):
         return False
     is_fixed = weight.dim() == 2 and all(map(has_static_value, weight.shape))
     return is_fixed and {each.dtype for each in examples} in ({half} for half in HALVES) and not is_ever_written(node)
@@ -89,7 +90,7 @@ def dead_stream(product: Node) -> Node | None:
     is_alike = repr((own.shape, own.stride(), own.dtype)) == repr((example.shape, example.stride(), example.dtype))
     is_dead = source_of(stream).op.startswith("call") and max(readers_of(source_of(stream))) is add
     is_steady = not own.requires_grad and not any(map(is_ever_written, product.all_input_nodes))
-    return stream if is_alike and is_dead and is_steady else None
+    return stream if is_alike and is_dead and is_steady and not has_barrier(product, add) else None
 
 
 def add_in_gemm(product: Node, stream: Node) -> None:

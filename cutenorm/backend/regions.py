@@ -14,7 +14,7 @@ from .descendants import Descendants
 from .examples import bytes_of, elements_of, hint, is_tensor, tensors_of, value_of
 from .graph_nodes import (
     facts,
-    is_barrier,
+    has_barrier,
     is_fusible,
     is_inlined_cast,
     is_stored_by_inductor,
@@ -71,10 +71,8 @@ class Region:
     @property
     def can_be_placed(self) -> bool:
         """Tests whether its launch fits after its inputs and before its readers, with no barrier among its nodes."""
-        node = self.nodes[0]
-        while node is not self.nodes[-1]:
-            if is_barrier(node := node.next):
-                return False
+        if has_barrier(self.nodes[0], self.nodes[-1]):
+            return False
         are_floats = all(is_tensor(each) and value_of(each).dtype != torch.bool for each in self.outputs)
         return bool(self.outputs) and are_floats and max(self.inputs) < self.first_reader
 

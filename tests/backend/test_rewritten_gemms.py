@@ -59,6 +59,26 @@ def test_the_rewrite_follows_the_row_count(device, rows, counts):
     assert rewrites(layers, *tensors_for(rows, device)) == counts
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parameters_need_not_be_frozen(device, mode):
+    for rows, counts in ((4, (3, 0)), (2048, (0, 3))):
+        x, *weights = tensors_for(rows, device)
+        weights = [*map(torch.nn.Parameter, weights)]
+        with mode():
+            assert rewrites(layers, x.clone(), *weights) == counts
+        assert rewrites(layers, x, *weights) == (0, 0)
+
+
+def test_a_product_does_not_move_out_of_no_grad():
+    def function(x, up, down, weight):
+        with torch.no_grad():
+            stream, product = x * 2, F.linear(F.linear(x, up), down)
+        return llama_norm(stream + product, weight)
+
+    x, up, down, weight = tensors_for(2048, "cpu")
+    assert rewrites(function, x, up, down.requires_grad_(), weight) == (0, 0)
+
+
 def test_a_bias_joins_the_parts_and_stops_the_add():
     bias = randn(WIDTH, device="cpu")
     assert [rewrites(layers, *tensors_for(rows, "cpu"), bias) for rows in (4, 2048)] == [(3, 0), (0, 0)]
