@@ -1,7 +1,7 @@
 """How each library runs a block. As in contenders.py, each gives None for one that it lacks."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 import cutenorm
 
 from .blocks import EPS, Block, group_norm, groups_in
+from .own_spellings import own_spelling
 
 Forward = Callable[[Any], Any]
 
@@ -26,13 +27,33 @@ def ours(block: Block) -> Forward | None:
 
 
 @cache
-def compiled_function(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
+def compiled_function(function: Callable[..., Any], backend: str, tuned: bool = False) -> Callable[..., Any]:
     import torch._dynamo.config
     import torch._functorch.config
 
     torch._dynamo.config.recompile_limit = 256
     torch._functorch.config.donated_buffer = False  # the backward runs more than once
-    return torch.compile(function, dynamic=False, fullgraph=True, backend=backend)
+    options: Any = {"coordinate_descent_tuning": True} if tuned else None
+    return torch.compile(function, dynamic=False, fullgraph=True, backend=backend, options=options)
+
+
+def inductor(block: Block, tuned: bool, as_in_model: bool) -> Forward | None:
+    function = own_spelling(block.norm, block.shape) if as_in_model else block.function
+    return called(compiled_function(function, "inductor", tuned)) if function else None
+
+
+def sglang(block: Block) -> Forward | None:
+    """It has no backward. Its kernels for channels-last images take only some shapes."""
+    from sglang.kernels.ops.diffusion.norm import group_norm_silu_twopass_triton as channels_last
+    from sglang.kernels.ops.diffusion.norm.group_norm_silu_triton import triton_group_norm_silu
+
+    @torch.no_grad()
+    def in_groups(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        arguments = x, weight, bias, groups_in(x)
+        fits = channels_last.can_use_group_norm_silu_4d(*arguments)
+        return (channels_last.group_norm_silu_4d if fits else triton_group_norm_silu)(*arguments, EPS)
+
+    return called(in_groups) if block.function is group_norm and not block.backward else None
 
 
 def liger(block: Block) -> Forward | None:
@@ -84,13 +105,19 @@ def flashinfer(block: Block) -> Forward | None:
     return called(add) if block.op == "add" else None
 
 
+INDUCTORS = {
+    "compile" + spelling + tuning: partial(inductor, tuned=bool(tuning), as_in_model=bool(spelling))
+    for spelling in ("", ", own")
+    for tuning in ("", ", tuned")
+}
 BLOCK_CONTENDERS: dict[str, Callable[[Block], Forward | None]] = {
     "cutenorm": ours,
     "torch": lambda block: called(block.function),
-    "compile": lambda block: called(compiled_function(block.function, "inductor")),
+    **INDUCTORS,
     "backend": lambda block: called(compiled_function(block.function, "cutenorm")),
     "QuACK": quack,
     "FlashInfer": flashinfer,
     "Liger": liger,
     "cuDNN": cudnn,
+    "SGLang": sglang,
 }

@@ -13,7 +13,11 @@ from torch import Tensor
 from .cases import DECODE_BYTES, EPS, Timed
 
 GROUPS, DROPOUT = 32, 0.1
-OTHER_GROUP_COUNTS: dict[tuple[int, ...], int] = {(65536, 64): 8, (8, 512, 15999): 1}  # by the shape of x
+# These shapes of x have another number of groups: audio models', InstanceNorm, PoolFormer's and a 3-D UNet's.
+OTHER_GROUP_COUNTS: dict[tuple[int, ...], int] = {
+    (65536, 64): 8, (8, 512, 15999): 1, (2, 512, 31999): 512, (32, 64, 128, 128): 64, (64, 96, 56, 56): 1,
+    (2, 32, 64, 64, 64): 8,
+}  # fmt: skip
 
 
 def llama_norm(x: Tensor, weight: Tensor) -> Tensor:

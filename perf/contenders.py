@@ -13,6 +13,7 @@ from cutenorm.planning.execution import recording
 from cutenorm.specs.target import Target
 from cutenorm.specs.tiling import Variant
 
+from . import plain_quantisers
 from .block_contenders import BLOCK_CONTENDERS, compiled_function
 from .blocks import TABLES, Block
 from .cases import EPS, QUANTISERS, Case
@@ -68,7 +69,16 @@ def formula(norm: str, center: bool, t: Tensors) -> Any:
     return (y.to(x.dtype), x) if norm == "add" else y.to(x.dtype)
 
 
+def quantiser(case: Case, tuned: bool) -> Forward | None:
+    if case.op not in QUANTISERS:
+        return None
+    function = compiled_function(plain_quantisers.rmsnorm_quant, "inductor", tuned)
+    return lambda t: function(t["x"], t["weight"], **QUANTISERS[case.op][0])
+
+
 def compiled(case: Case) -> Forward | None:
+    if case.op in QUANTISERS:
+        return quantiser(case, tuned=False)
     return partial(compiled_function(formula, "inductor"), case.norm, case.center)
 
 
@@ -144,12 +154,12 @@ def cudnn(case: Case) -> Forward | None:
 
 
 OURS = "cutenorm"
-CONTENDERS = {
-    OURS: ours, "torch": eager, "compile": compiled, "QuACK": quack, "FlashInfer": flashinfer, "Liger": liger,
-    "Liger CuTe": liger_cute, "cuDNN": cudnn,
+CONTENDERS: dict[str, Callable[[Case], Forward | None]] = {
+    OURS: ours, "torch": eager, "compile": compiled, "compile, tuned": partial(quantiser, tuned=True),
+    "QuACK": quack, "FlashInfer": flashinfer, "Liger": liger, "Liger CuTe": liger_cute, "cuDNN": cudnn,
 }  # fmt: skip
 BACKEND = "backend"  # ours too: a block in plain torch, under torch.compile(backend="cutenorm")
-NAMES = [OURS, BACKEND, *list(CONTENDERS)[1:]]
+NAMES = list(dict.fromkeys([OURS, BACKEND, *BLOCK_CONTENDERS, *CONTENDERS]))
 PACKAGES = [
     "torch",
     "nvidia-cutlass-dsl",
@@ -157,6 +167,7 @@ PACKAGES = [
     "flashinfer-python",
     "liger-kernel",
     "nvidia-cudnn-frontend",
+    "sglang",
     "transformers",
     "diffusers",
     "timm",
@@ -166,8 +177,6 @@ PACKAGES = [
 def forward_of(name: str, case: Case | Block) -> Forward | None:
     if isinstance(case, Block):
         return BLOCK_CONTENDERS[name](case) if name in BLOCK_CONTENDERS else None
-    if case.op in QUANTISERS and name != OURS:  # the peers' kernels for these need Blackwell, or are not there
-        return None
     return CONTENDERS[name](case) if name in CONTENDERS else None
 
 

@@ -128,15 +128,15 @@ def between_gemms_table(measured: dict[str, dict[str, float]]) -> str:
 
 def layers_table(measured: dict[str, dict[str, float]]) -> str:
     added = {
-        title: {"the two GEMMs": times["no norm"], **{name: times[name] - times["no norm"] for name in list(times)[1:]}}
+        title: {"the GEMMs": times["no norm"], **{name: times[name] - times["no norm"] for name in list(times)[1:]}}
         for title, times in measured.items()
     }
     return times_table("Microseconds that each way adds", added, "{:.2f}".format)
 
 
 def real_layers() -> dict[str, dict[str, float]]:
-    with workers(len(layers.MODELS)) as submit:
-        futures = [submit(layers.prepare, model) for model in layers.MODELS]
+    with workers(2 * len(layers.MODELS)) as submit:
+        futures = [submit(layers.prepare, model, is_few) for is_few in (True, False) for model in layers.MODELS]
         return {title: times for future in futures for title, times in future.result().items()}
 
 

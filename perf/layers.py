@@ -1,6 +1,12 @@
-"""What a residual add with RMSNorm adds to the MLP of a real layer, in a CUDA graph. perf/latency.py runs it."""
+"""What a residual add with RMSNorm adds to a real layer, in a CUDA graph. perf/latency.py runs it.
 
-from collections.abc import Callable
+With few rows a layer is the model's MLP. With many it is the attention's last projection, whose time varies less.
+"""
+
+import random
+import statistics
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -8,16 +14,20 @@ from torch import Tensor
 
 import cutenorm
 from cutenorm.backend.products import FEWEST_ADDED_ROWS
-from cutenorm.commands.timing import device_time
+from cutenorm.commands.timing import captured
 
+from .block_contenders import compiled_function
 from .blocks import llama_norm
 from .turns import Measurement
 
 # Each model's width, and that of its MLP.
 MODELS = {"0.6B": (1024, 3072), "1B": (2048, 8192), "8B": (4096, 14336), "14B": (5120, 17408), "70B": (8192, 28672)}
-ROWS = (1, 16, 64, 2048)
-LAYERS, ROTATED_BYTES, ROUNDS = 12, 200_000_000, 2  # The weights must not stay in the L2 cache.
-# (the MLP's activations, its last weight, the stream, the norm's weight) -> the next MLP's input, and the stream.
+FEW_ROWS = (1, 4, 16, 64)
+MANY_ELEMENTS = (2**23, 2**24, 2**25)  # These are inputs of 17, 34 and 67 MB.
+LAYERS, ROTATED_BYTES = 12, 200_000_000  # The weights must not stay in the L2 cache.
+# A chain's time moves with its buffers' addresses, so each way is captured a few times.
+PLACEMENTS, TURNS = 3, 9
+# (a GEMM's input, its weight, the stream, the norm's weight) -> the next layer's input, and the stream.
 End = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -46,33 +56,57 @@ def after_the_product(block: Callable[..., tuple[Tensor, Tensor]]) -> End:
     return lambda h, down, stream, weight: block(h @ down.t(), stream, weight)
 
 
-def prepare(model: str) -> Measurement:
-    (width, inner), new = MODELS[model], partial(torch.randn, dtype=torch.bfloat16, device="cuda")
-    ends: dict[str, End] = {
+def ways() -> dict[str, End]:
+    return {
         "no norm": after_the_product(lambda x, stream, weight: (x, stream)),
         "cutenorm": after_the_product(cutenorm.fuse(add_and_norm)),
-        "compile": after_the_product(torch.compile(add_and_norm, dynamic=False)),
+        "compile": after_the_product(compiled_function(add_and_norm, "inductor")),
         "rewritten": rewritten,
     }
-    count, weight = max(2, ROTATED_BYTES // (4 * width * inner)), new(width)
-    weights = [(new(inner, width) / width**0.5, new(width, inner) / inner**0.5) for _ in range(count)]
+
+
+def row_counts(width: int, has_few_rows: bool) -> list[int]:
+    if has_few_rows:
+        return [*FEW_ROWS]
+    return sorted({max(FEWEST_ADDED_ROWS, elements // width // 256 * 256) for elements in (0, *MANY_ELEMENTS)})
+
+
+def graph_times(chains: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Returns each chain's microseconds. The graphs take turns, since a card's clock drifts under GEMMs."""
+    turns = []
+    with ExitStack() as stack:
+        graphs = [(name, stack.enter_context(captured([chain]))) for name, chain in [*chains.items()] * PLACEMENTS]
+        for _ in range(1 + TURNS):
+            for name, graph in random.sample(graphs, len(graphs)):
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                start.record()
+                graph.replay()
+                end.record()
+                turns.append((name, start, end))
+    times = [(name, 1000 * start.elapsed_time(end)) for name, start, end in turns[len(graphs) :]]
+    return {name: statistics.median(time for own, time in times if own == name) for name in chains}
+
+
+def prepare(model: str, has_few_rows: bool) -> Measurement:
+    (width, inner), new = MODELS[model], partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+    shapes = [(inner, width), (width, inner)] if has_few_rows else [(width, width)]
+    count, weight = max(2, ROTATED_BYTES // (2 * sum(rows * columns for rows, columns in shapes))), new(width)
+    count = count if has_few_rows else min(count, LAYERS)
+    weights = [[new(shape) / shape[1] ** 0.5 for shape in shapes] for _ in range(count)]
+    layers = max(LAYERS, count)
 
     def chain(end: End, x: Tensor, stream: Tensor) -> None:
-        for index in range(max(LAYERS, count)):
-            up, down = weights[index % count]
-            x, stream = end(x @ up.t(), down, stream, weight)
+        for index in range(layers):
+            *up, down = weights[index % count]
+            x, stream = end(x @ up[0].t() if up else x, down, stream, weight)
 
-    chains = {
-        f"{model}, {rows} rows": {
-            name: partial(chain, end, new(rows, width), new(rows, width)) for name, end in ends.items()
-        }
-        for rows in ROWS
-    }
-    for run in (run for ways in chains.values() for run in ways.values()):
+    def chains_of(rows: int) -> dict[str, partial[None]]:
+        return {name: partial(chain, end, new(rows, width), new(rows, width)) for name, end in ways().items()}
+
+    def times_of(rows: int) -> dict[str, float]:
+        return {name: round(time / layers, 3) for name, time in graph_times(chains_of(rows)).items()}
+
+    counts = row_counts(width, has_few_rows)
+    for run in (run for rows in counts for run in chains_of(rows).values()):
         run()
-
-    def times_of(ways: dict[str, partial[None]]) -> dict[str, float]:
-        rounds = [{name: device_time([run], replays=9) for name, run in ways.items()} for _ in range(ROUNDS)]
-        return {name: round(min(each[name] for each in rounds) / max(LAYERS, count), 3) for name in ways}
-
-    return lambda: {title: times_of(ways) for title, ways in chains.items()}
+    return lambda: {f"{model}, {rows} rows": times_of(rows) for rows in counts}

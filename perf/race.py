@@ -25,6 +25,7 @@ from .blocks import ALL_BLOCKS, GROUP_SHAPES, HELD_OUT_FORMULAS, Block
 from .cases import ALL, AWKWARD, FP8_SCALE, HELD_OUT, QUANTISED, QUANTISERS, Case
 from .contenders import NAMES, OURS, Forward, forward_of, prepared
 from .model_blocks import MODEL_BLOCKS
+from .ordinary import ORDINARY
 from .report import Row, case_of, tables
 from .turns import Measurement, workers
 
@@ -32,7 +33,7 @@ PROCESSES = min(15, os.cpu_count() or 1)
 RACES: dict[str, Sequence[Case | Block]] = {
     "race": ALL, "held-out": HELD_OUT, "blocks": ALL_BLOCKS, "awkward": AWKWARD, "quantised": QUANTISED,
     "formulas": HELD_OUT_FORMULAS, "model-blocks": MODEL_BLOCKS,
-    "group-shapes": [block for each in GROUP_SHAPES.values() for block in each],
+    "ordinary": [*ORDINARY], "group-shapes": [block for each in GROUP_SHAPES.values() for block in each],
 }  # fmt: skip
 ROUNDS = 2  # each contender keeps its faster one: now and then a card is 10% slower for a tenth of a second
 COLOURS = re.compile(r"\x1b\[\d+m")
@@ -173,6 +174,7 @@ def main() -> None:
         "formulas": "blocks that the tiling rules never saw",
         "model-blocks": "blocks that join, pad, sum experts or index",
         "group-shapes": "GroupNorm with few or odd pixels, and the backward on UNets' inputs",
+        "ordinary": "narrow and very long rows, unusual head sizes, and GroupNorm in other kinds of model",
         "awkward": "odd widths, and the backward along dim=1",
         "quantised": "MXFP8, MXFP4, NVFP4 and other dynamic scales",
     }.items():

@@ -34,7 +34,7 @@ def plot(card: str, rows: list[Row]) -> Figure:
     axes, ticks = figure.subplots(), [1, 1.5, 2, 3, 5, 10, 20, 50]
     axes.axvline(1, color="black", linewidth=1, label="a copy")
     for name, style in SERIES.items():
-        ratios = [row["us"][name] / row["copy_us"] for row in rows]
+        ratios = [min(time for own, time in row["us"].items() if own.startswith(name)) / row["copy_us"] for row in rows]
         axes.scatter(ratios, range(len(rows)), s=28, zorder=3, **style)  # type: ignore[arg-type]
     axes.set(xscale="log", xlabel="Time over a copy of the same bytes (lower is better)", ylim=(len(rows), -1))
     axes.set_xticks(ticks, map(str, ticks))

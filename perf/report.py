@@ -10,8 +10,10 @@ from .blocks import FORMULAS, Block
 from .cases import Case
 from .contenders import BACKEND, NAMES, OURS
 from .model_blocks import ModelBlock
+from .ordinary import ORDINARY
 
 Row = dict[str, Any]
+FAR = 2.5
 
 
 def case_of(row: Row) -> Case | Block:
@@ -19,6 +21,11 @@ def case_of(row: Row) -> Case | Block:
         block = Block(row["op"], tuple(row["shape"]))
         return block if block.norm in FORMULAS else ModelBlock(block.op, block.shape)
     return Case(row["op"], row["rows"], row["width"], row["dtype"])
+
+
+def group_of(row: Row) -> str:
+    case = case_of(row)
+    return f"{ORDINARY[case]}, {'backward' if case.backward else 'forward'}" if case in ORDINARY else case.group
 
 
 def over_copy(row: Row) -> float:
@@ -54,13 +61,19 @@ def lead_between_gemms(times: dict[str, float]) -> str:
 
 def summary_table(rows: Sequence[Row]) -> str:
     lines = []
-    for group in dict.fromkeys(case_of(row).group for row in rows):
-        members = [row for row in rows if case_of(row).group == group]
+    for group in dict.fromkeys(group_of(row) for row in rows):
+        members = [row for row in rows if group_of(row) == group]
         ratios, leads = [over_copy(row) for row in members], [value for value in map(lead, members) if value]
         figures = [geometric_mean(ratios), max(ratios), *([geometric_mean(leads), min(leads)] if leads else [])]
         lines.append([group, len(members), *(f"{figure:.3f}" for figure in figures)])
     headers = ["Cases", "Count", "Time over copy", "Highest", "Speed over best peer", "Lowest"]
     return table(headers, lines)
+
+
+def far_table(rows: Sequence[Row]) -> str:
+    """Lists the cases that are far from a copy."""
+    lines = [[case_of(row), f"{over_copy(row):.1f}"] for row in rows if over_copy(row) > FAR]
+    return table(["Case", "Time over copy"], lines)
 
 
 def tables(rows: Sequence[Row]) -> list[str]:

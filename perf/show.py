@@ -1,20 +1,24 @@
 """Prints the recorded results, case by case: `python -m perf.show blocks-h200`. It needs no GPU."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from . import results
 from .busy_card import busy_table
+from .decode import decode_table
 from .host import host_table
 from .latency import between_gemms_table, latency_table, layers_table
 from .models import HEADLINE, TITLES, gains_table, models_table
-from .report import case_table, summary_table
+from .report import case_table, far_table, summary_table
 from .scaling import scaling_table
 from .sharded import sharded_table
 from .warm_start import warm_start_table
 
-TIME_TABLES = {
+TIME_TABLES: dict[str, Callable[[Any], str]] = {
     "busy": busy_table,
+    "decode": decode_table,
     "host": host_table,
     "latency": latency_table,
     "layers": layers_table,
@@ -25,7 +29,8 @@ TIME_TABLES = {
 def tables_of(path: Path) -> dict[str, str]:
     recorded, kind = results.load(path), path.stem.partition("-")[0]
     if "cases" in recorded:
-        return {"cases": case_table(recorded["cases"]), "summary": summary_table(recorded["cases"])}
+        far = {"far": far_table(recorded["cases"])} if kind == "ordinary" else {}
+        return {"cases": case_table(recorded["cases"]), "summary": summary_table(recorded["cases"]), **far}
     if "steps" in recorded:
         return {"times": scaling_table(recorded["steps"])}
     if "seconds" in recorded:

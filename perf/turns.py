@@ -4,17 +4,32 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 
 Measurement = Callable[[], Any]
 
 
+def autotuning_in_turns(gpu: Any) -> AbstractContextManager[Any]:
+    """Makes Inductor's autotuner wait for the GPU, so that other processes' trials do not mislead it."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    usual = CachingAutotuner.bench
+
+    def bench(*arguments: Any, **keywords: Any) -> Any:
+        with gpu:
+            return usual(*arguments, **keywords)
+
+    return mock.patch.object(CachingAutotuner, "bench", bench)
+
+
 def take_turn(all_prepared: Any, gpu: Any, prepare: Callable[..., Measurement], *arguments: Any) -> Any:
     try:
-        measure = prepare(*arguments)
+        with autotuning_in_turns(gpu):
+            measure = prepare(*arguments)
         torch.cuda.synchronize()
     finally:
         all_prepared.wait()

@@ -14,10 +14,13 @@ import pytest
 import torch
 
 from cutenorm.cubins.hashes import package_hash
-from perf import models, race, redraw, regression, results, show
+from perf import models, plain_quantisers, race, redraw, regression, results, show
+from perf.blocks import Block
 from perf.cases import ALL, HELD_OUT, QUANTISERS, Case
 from perf.contenders import OURS, forward_of
+from perf.model_blocks import ModelBlock
 from perf.models import models_table
+from perf.own_spellings import own_spelling
 from perf.race import RACES
 from perf.report import case_of
 from scripts import gpu_record, sweep
@@ -86,6 +89,29 @@ def test_the_race_of_dynamic_scales_counts_their_bytes_and_checks_them(device, o
     race.check(OURS, case, outputs, expected)
     with pytest.raises(ArithmeticError):
         race.check(OURS, case, forward_of(OURS, case)(tensors | {"x": -tensors["x"]}), expected)
+
+
+@pytest.mark.parametrize("op", QUANTISERS)
+def test_inductor_is_given_the_same_quantisers(op):
+    case = Case(op, 256, 1024)
+    tensors = case.inputs("cpu")
+    outputs = plain_quantisers.rmsnorm_quant(*tensors.values(), **QUANTISERS[op][0])
+    race.check("compile", case, outputs, race.expected_outputs(case, tensors))
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        *(Block(op, (2, 6, 8, 16)) for op in ("rope_halves", "rope_adjacent")),
+        *(ModelBlock(op, (2, 6, 8, 16)) for op in ("lone_rope", "across_heads")),
+        Block("channel_l2", (1, 8, 2, 3, 4)),
+    ],
+    ids=str,
+)
+def test_a_models_own_spelling_computes_its_block(block):
+    arguments = [each.float() for each in block.inputs("cpu").values()]
+    whole = torch.compile(own_spelling(block.norm, block.shape), backend="eager", fullgraph=True)
+    torch.testing.assert_close(whole(*arguments), block.function(*arguments))
 
 
 def test_models_take_turns_until_two_percent_is_real(monkeypatch):
