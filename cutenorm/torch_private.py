@@ -92,12 +92,20 @@ if not hasattr(forward_ad, "_current_level"):
 # It is negative with no tangents, and costs no Python frame.
 dual_level = partial(getattr, forward_ad, "_current_level")
 
+PARAMETER_TABLE = "_parameters"
 # This gives a module's parameters by name, without those of its children. The public way takes four microseconds.
 own_parameters: Callable[[Any], Any] = (
-    attrgetter("_parameters")
-    if hasattr(torch.nn.Module(), "_parameters")
+    attrgetter(PARAMETER_TABLE)
+    if hasattr(torch.nn.Module(), PARAMETER_TABLE)
     else lambda module: dict(module.named_parameters(recurse=False))
 )
+
+
+def is_plain_parameter(owner: object, name: str) -> bool:
+    """Tests whether a module finds this attribute in its table of parameters, with torch's own look-up."""
+    look_ups = ("__getattribute__", "__getattr__")
+    is_usual = all(getattr(type(owner), each, None) is getattr(torch.nn.Module, each) for each in look_ups)
+    return is_usual and name in vars(owner).get(PARAMETER_TABLE, ())
 
 
 def call_backward_directly(function: Any) -> None:

@@ -8,13 +8,11 @@ import operator
 from collections.abc import Sequence
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
 from ..ops.products import ops
-from ..torch_private import inductor
 from .editing import insert_before
 from .examples import is_ever_written, is_plain, is_tensor, value_of
 from .graph_nodes import facts, has_barrier, obstacle_in, readers_of, source_of
@@ -53,18 +51,13 @@ def row_count(product: Node) -> int:
 
 def pays_to_split(product: Node) -> bool:
     rows, inner = row_count(product), value_of(product.args[1]).shape[1]
-    if not (has_static_value(rows) and 0 < rows <= MOST_SPLIT_ROWS and inner >= LEAST_INNER_SIZE and inner % 16 == 0):
-        return False
-    # Under this option Inductor writes its own kernel for one row, and ignores the dtype that `bmm` is asked for.
-    return not (rows == 1 and inductor("config:coordinate_descent_tuning"))
+    return has_static_value(rows) and 0 < rows <= MOST_SPLIT_ROWS and inner >= LEAST_INNER_SIZE and inner % 16 == 0
 
 
 def split_in_two(product: Node) -> None:
     (x, weight, *others), example = product.args, value_of(product)
-    insert, (width, inner) = partial(insert_before, product, trains=False), map(int, value_of(weight).shape)
-    rows = insert("transpose", insert("reshape", x, (int(row_count(product)), 2, inner // 2)), 0, 1)
-    columns = insert("permute", insert("reshape", weight, (width, 2, inner // 2)), (1, 2, 0))
-    parts = insert("view", insert(torch.bmm, rows, columns, torch.float32), (2, *map(int, example.shape)))
+    insert = partial(insert_before, product, trains=False)
+    parts = insert(ops._product_in_halves.default, x, weight)
     total = insert(operator.add, insert(operator.getitem, parts, 0), insert(operator.getitem, parts, 1))
     for bias in filter(is_tensor, others):
         total = insert(operator.add, total, bias)

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..torch_private import global_hook_tables, hook_table_names, without_modes
+from ..torch_private import PARAMETER_TABLE, global_hook_tables, hook_table_names, is_plain_parameter, without_modes
 from .bytecode import check_code, stored_attributes
 from .errors import MOST_READS, Unfollowed
 from .guards import PARAMETERS, GuardWriter
@@ -140,7 +140,8 @@ class Watcher:
 
     def require_autocast(self, device: str, always_dtype: bool = False) -> None:
         (enabled, dtype), constant = self.autocast[device], self.guard.constant
-        self.guard.require(f"{constant(torch.is_autocast_enabled)}({device!r}) is {enabled}")
+        argument = "" if device == "cuda" else repr(device)  # Parsing the default would double the call's time.
+        self.guard.require(f"{constant(torch.is_autocast_enabled)}({argument}) is {enabled}")
         if enabled or always_dtype:
             self.guard.require(f"{constant(torch.get_autocast_dtype)}({device!r}) is {constant(dtype)}")
 
@@ -176,6 +177,9 @@ class Watcher:
         declared = inspect.getattr_static(value, name, ABSENT)
         if type(declared) is property and isinstance(declared.fget, FunctionType) and not isinstance(value, type):
             return self.read(f"type({source}).{name}.fget")(proxy)
+        if declared is ABSENT and is_plain_parameter(value, name):  # This saves a quarter of the guard's time.
+            self.guard.require(f"{name!r} not in {source}.__dict__ and not hasattr(type({source}), {name!r})")
+            return self.read(f"{source}.{PARAMETER_TABLE}[{name!r}]", name)
         try:
             return self.read(f"{source}.{name}" if name.isidentifier() else f"getattr({source}, {name!r})", name)
         except AttributeError as error:

@@ -13,7 +13,7 @@ from ..helpers import BF16, FP32, randn
 from .test_backend import assert_near
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
-WIDTH, INNER = 64, 1024
+WIDTH, INNER, OPS = 64, 1024, torch.ops.cutenorm
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +51,7 @@ def rewrites(function, *tensors, **options):
     actual, wanted = torch.compile(function, backend=backend, fullgraph=True, **options)(*tensors), function(*tensors)
     assert_near(*([each] if isinstance(each, torch.Tensor) else each for each in (actual, wanted)), 2**-6)
     assert all(map(torch.equal, tensors, before))
-    return targets.count(torch.bmm), targets.count(torch.ops.cutenorm._add_product.default)
+    return targets.count(OPS._product_in_halves.default), targets.count(OPS._add_product.default)
 
 
 @pytest.mark.parametrize(("rows", "counts"), [(1, (3, 0)), (16, (3, 0)), (200, (0, 0)), (2048, (0, 3))])
@@ -125,7 +125,16 @@ def test_a_captured_step_sums_the_parts_in_the_norm(rows):
         _, (code,) = run_and_get_code(compiled, *tensors)
     for _ in range(3):
         assert_near([compiled(*tensors)], [layers(*tensors)], 2**-6)
-    assert code.count("extern_kernels.bmm_dtype(") == 3 and "cutenorm_calls" in code
+    assert code.count("= torch.ops.cutenorm._product_in_halves.default(") == 3 and "cutenorm_calls" in code
+
+
+@pytest.mark.gpu
+def test_a_single_row_is_not_copied_for_its_product():
+    x, weight = randn(INNER, device="cuda").as_strided((1, 1, INNER), (0, 0, 1)), randn(WIDTH, INNER, device="cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        parts = OPS._product_in_halves(x, weight)
+    assert not any(each.name == "aten::copy_" for each in profile.events())
+    assert_near([parts.sum(0).to(BF16)], [F.linear(x, weight)], 2**-6)
 
 
 def test_the_option_is_a_flag():

@@ -99,6 +99,18 @@ FOLLOWED = {
     "a need for gradients": (lambda m, x: either(m.scale.requires_grad, x), lambda m, p: m.requires_grad_(False)),
     "an int for a float": (lambda m, x: either(isinstance(m.calls, int), x), setting("calls", 0.0)),
     "a missing import": (caught, setting("first", 3.0)),
+    "a parameter that an attribute hides": (
+        lambda m, x: rms(x) * m.other,
+        lambda m, p: vars(m).update(other=m.scale),
+    ),
+    "a parameter that its class hides": (
+        lambda m, x: rms(x) * m.other,
+        lambda m, p: p.setattr(Stateful, "other", property(lambda m: m.scale), False),
+    ),
+    "a buffer in place of a parameter": (
+        lambda m, x: rms(x) * m.other,
+        lambda m, p: (delattr(m, "other"), m.register_buffer("other", m.scale.detach())),
+    ),
     "tied weights": (lambda m, x: rms(x) * m.scale + m.other, lambda m, p: setattr(m, "other", m.scale)),
 }
 
