@@ -50,8 +50,14 @@ def row_count(product: Node) -> int:
 
 
 def pays_to_split(product: Node) -> bool:
-    rows, inner = row_count(product), value_of(product.args[1]).shape[1]
-    return has_static_value(rows) and 0 < rows <= MOST_SPLIT_ROWS and inner >= LEAST_INNER_SIZE and inner % 16 == 0
+    """Tests for few rows, in a layer that leaves SMs idle unless its inner axis is split.
+
+    A square layer of 8192 fills them as it is, and took 2 us longer in halves on an H100.
+    """
+    rows, (width, inner) = row_count(product), map(int, value_of(product.args[1]).shape)
+    if not (has_static_value(rows) and 0 < rows <= MOST_SPLIT_ROWS and inner >= LEAST_INNER_SIZE and inner % 16 == 0):
+        return False
+    return inner >= 2 * width or width <= (4096 if rows <= 16 else 2048)
 
 
 def split_in_two(product: Node) -> None:

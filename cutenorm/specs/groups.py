@@ -11,6 +11,7 @@ from ..formula.steps import STEPS
 from .rows import Access, FormulaSpec, Operand, Parameter, Role
 
 SHORTENED_RUN = 128  # The kernel between two passes merges this many states into one.
+SUMMED_FLOATS = 8  # A thread hands in up to this many sums at a time.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class SlabTiling:
     @property
     def channels_per_thread(self) -> int:
         return self.vector_size if self.vectors_along == "channels" else 1
+
+    @property
+    def sums_at_once(self) -> int:
+        """Returns how many sums over pixels a block adds up together. More save barriers, and take shared memory."""
+        return max(1, SUMMED_FLOATS // self.channels_per_thread)
 
     @property
     def channel_slots(self) -> int:
@@ -144,12 +150,11 @@ class GroupSpec(FormulaSpec):
 
     @cached_property
     def table_floats(self) -> int:
-        """Returns the size of the table in which the threads hand in their states, and then their sums for one output
-        at a time.
-        """
+        """Returns the size of the table in which the threads hand in their states, and then their sums."""
         tiling = self.tiling
         states = max([state_size(each) for each in map(self.reductions_of, self.passes) if each], default=0)
-        sums = any(output.spans is not None for number in self.passes for output in self.outputs_of(number))
+        counts = (sum(each.spans is not None for each in self.outputs_of(number)) for number in self.passes)
+        sums = min(max(counts), tiling.sums_at_once)
         per_thread = max(states * tiling.channels_per_thread // self.unit, sums * tiling.channels_per_thread)
         return max(1, per_thread * tiling.channel_slots * tiling.pixel_lanes)
 

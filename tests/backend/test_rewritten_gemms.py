@@ -79,6 +79,12 @@ def test_a_product_does_not_move_out_of_no_grad():
     assert rewrites(function, x, up, down.requires_grad_(), weight) == (0, 0)
 
 
+@pytest.mark.parametrize(("rows", "width", "count"), [(16, 4096, 1), (32, 4096, 0), (1, 8192, 0)])
+def test_a_wide_layer_is_not_split(rows, width, count):
+    x, matrix = randn(rows, INNER, device="cpu"), randn(width, INNER, device="cpu")
+    assert rewrites(lambda x, matrix: F.rms_norm(F.linear(x, matrix), (width,)), x, matrix) == (count, 0)
+
+
 def test_a_bias_joins_the_parts_and_stops_the_add():
     bias = randn(WIDTH, device="cpu")
     assert [rewrites(layers, *tensors_for(rows, "cpu"), bias) for rows in (4, 2048)] == [(3, 0), (0, 0)]

@@ -180,9 +180,11 @@ class GroupMerger(NoLoopState):
         """
         coordinates = self.coordinates
         row = widened(coordinates.sample) * coordinates.arguments["splits"] + widened(coordinates.split)
-        for name, values in sums.items():
-            values = values if self.tiling.vectors_along == "channels" else [pairwise(values, operator.add)]
-            for channel, total in self.over_block([[each] for each in values], self.tiling.channels, add):
+        along_channels, names, at_once = self.tiling.vectors_along == "channels", [*sums], self.tiling.sums_at_once
+        for together in (names[first : first + at_once] for first in range(0, len(names), at_once)):
+            own = [sums[name] if along_channels else [pairwise(sums[name], operator.add)] for name in together]
+            for channel, totals in self.over_block([*map(list, zip(*own, strict=True))], self.tiling.channels, add):
+                first = coordinates.first_channel + channel
                 with when(isinstance(coordinates.channels, int) or channel < coordinates.channels):
-                    first = coordinates.first_channel + channel
-                    store_partial_sums(coordinates.arguments[name], row, first, total, self.spec.channels)
+                    for name, total in zip(together, totals, strict=True):
+                        store_partial_sums(coordinates.arguments[name], row, first, [total], self.spec.channels)
