@@ -18,7 +18,7 @@ from .patching.selection import patch, unpatch
 from .tracing.errors import FusionError
 from .tracing.fused import fuse
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BundleError",

@@ -87,10 +87,11 @@ def group_norms(new: New) -> Paths:
         "groups of few pixels": partial(trained, (77, 24, 3, 3), 2, False),
         "groups of few pixels, channels last": partial(trained, (5, 640, 2, 2), 2, True),
         "groups with edges": partial(trained, (2, 24, 13, 15), 3, False),
+        "groups with short vectors": partial(trained, (2, 24, 14, 14), 3, False),
         "groups in a cluster": partial(trained, (2, 80, 32, 32), 2, False),
         "groups, channels last": partial(trained, (1, 40, 48, 40), 4, True),
         "groups in two passes": partial(trained, (1, 4, 400, 400), 1, False),
-        "groups with many states": partial(trained, (1, 128, 131, 90), 64, True),
+        "groups with many states": partial(trained, (1, 128, 131, 127), 64, True),
     }
 
 

@@ -98,8 +98,9 @@ class Fuser:
             has_norm = count_norms([each.node for each in formula.outputs if each.extent == "element"])
             if not has_norm and (not pairings(formula) or any(facts(node).is_root for node in replay.region.nodes)):
                 raise FusionError("the rest of the norm lies outside of what one kernel could take")
-            if program.transposes_groups and formula.windows:  # A padded one took 1.4 times as long as Inductor.
-                break
+            # Such a GroupNorm took 1.4 times as long as Inductor's. With no pad it took 0.5 to 0.8, and is taken.
+            if program.transposes_groups and formula.windows:
+                raise FusionError("its GroupNorm would change the memory format as it writes into a pad")
             if replay.looks_the_same(dry_run(replay.at_present_sizes(program), layouts, target_of(device))):
                 check_placements(program, replay.tensors, replay.region.outputs)
                 return program

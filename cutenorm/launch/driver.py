@@ -13,6 +13,7 @@ from ..specs.rows import Parameter
 from .cubin import Cubin
 
 SUCCESS = cuda.CUresult.CUDA_SUCCESS
+ZERO = ctypes.c_int64(0)
 launch_kernel = cuda.cuLaunchKernelEx
 
 
@@ -125,6 +126,12 @@ class Launcher:
         self.pack_values = partial(struct.Struct(f"={codes[addresses:]}").pack_into, self.buffer, 8 * addresses)
         self.function, self.config, self.stream = kernel.function, config, 0
         self.setting: Sequence[float] = ()
+        self.names = [name for name, _ in parameters]
+
+    def with_zero(self, name: str) -> "Launcher":
+        """Makes one parameter 0 in every launch, whatever its setting says."""
+        self.table[self.names.index(name)] = ctypes.addressof(ZERO)
+        return self
 
     @property
     def uncaptured(self) -> "Launcher":
@@ -145,10 +152,10 @@ class Launcher:
 
 
 class SelectiveLauncher:
-    """In a CUDA graph, uses dependent launch only behind a kernel that is known to signal early.
+    """In a CUDA graph, uses its first launcher only behind a kernel that is known to signal early.
 
-    On an H200 it saves a small norm 0.3 to 0.7 us behind another of ours, and about 0.8 us behind cuBLAS's split-K
-    reduction. Behind a plain GEMM or a pointwise kernel it costs 0.2 us.
+    On an H200, dependent launch saves a small norm 0.3 to 0.7 us behind another of ours, and about 0.8 us behind
+    cuBLAS's split-K reduction. Behind a plain GEMM or a pointwise kernel it costs 0.2 us.
     """
 
     last_tail: tuple[int, ...] | None = None  # Threads may race on it: that picks a slower launch, never a wrong one.

@@ -54,11 +54,12 @@ def folded(gradient: Tensor, inside: Cuts) -> Tensor:
 def scattered(gradient: Tensor, table: Tensor, index: Tensor) -> Tensor:
     """Adds up the gradients of picked rows into that of their table. An index out of range adds to a spare row."""
     rows, shape = len(table), (*index.shape[:-1], gradient.shape[-1])
-    index = index.where((index >= -rows) & (index < rows), -rows - 1).flatten().long()
-    index = index.where(index >= 0, index + rows)
-    terms = gradient.sum_to_size(shape).reshape(-1, shape[-1])
+    index, terms = index.flatten().long(), gradient.sum_to_size(shape).reshape(-1, shape[-1])
     if gradient.element_size() == 2 and holds(rows <= FEW_TABLE_ROWS, if_unknown=False):
-        return (index == torch.arange(rows, device=index.device)[:, None]).to(terms.dtype) @ terms
+        names = torch.arange(-rows, rows, device=index.device).view(2, rows, 1)  # Two indices name each row.
+        return (index == names).any(0).to(terms.dtype) @ terms
+    index = index.where((index >= -rows) & (index < rows), -rows - 1)
+    index = index.where(index >= 0, index + rows)
     terms = terms.to(torch.promote_types(terms.dtype, torch.float32))  # A scatter rounds after every term.
     return terms.new_zeros(rows + 1, shape[-1]).index_put((index,), terms, accumulate=True)[:rows].to(gradient.dtype)
 

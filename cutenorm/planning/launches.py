@@ -12,7 +12,7 @@ from ..formula.graph import Broadcast
 from ..formula.text import to_text
 from ..specs.rows import VECTOR_BYTES, Access, NormSpec, Operand, Role, TransposeSpec
 from ..specs.tiling import ForwardTiling, Tiling, Variant, ceil_div, transpose_lead, transpose_side, vector_size_of
-from ..tuning.occupancy import block_limit, limiting_shared_memory
+from ..tuning.occupancy import block_limit, is_plain_after_gemms, limiting_shared_memory
 from .axes import MergedAxes, Strided, View
 from .device import Device
 
@@ -31,6 +31,8 @@ class Launch:
     values: Mapping[str, float]  # the other parameters
     shared_memory: int = 0  # It is set where a block is to get more than it needs.
     offsets: Sequence[int] = ()  # If there are any, each address is that many bytes into its tensor.
+    # In a CUDA graph, it drops its prefetches and its limit on blocks unless it follows a launch of ours.
+    is_plain_after_gemms: bool = False
 
     def __post_init__(self) -> None:
         if self.grid[0] > MAX_GRID:
@@ -146,12 +148,18 @@ def forward_schedule(
     variant, tiling, axes = norm_variant(formula, int(shape[-1]), axes, device)
     blocks = ceil_div(axes.rows, tiling.tile_rows) * tiling.cluster
     limit = fitting = ceil_div(device.resident_clusters(variant) * tiling.cluster, device.multiprocessors)
+    assert isinstance(tiling, ForwardTiling)
     if device.target.throttled:
-        assert isinstance(tiling, ForwardTiling)
         limit = int(block_limit(tiling, blocks, fitting, device.multiprocessors))
     shared_memory = limiting_shared_memory(limit, device.target) if limit < fitting else 0
-    values = {**axes.values(), **values, "first_wave": device.resident_clusters(variant, shared_memory)}
-    launch = Launch(variant, (blocks, 1), range(len(tensors)), values, shared_memory)
+    values = {
+        **axes.values(),
+        **values,
+        "first_wave": device.resident_clusters(variant, shared_memory),
+        "prefetches": 1,
+    }
+    is_plain = is_plain_after_gemms(tiling, axes.rows, int(shape[-1]))
+    launch = Launch(variant, (blocks, 1), range(len(tensors)), values, shared_memory, is_plain_after_gemms=is_plain)
     return Schedule([launch], dependent_launch=None if tuning.has_few_rows(axes.rows, int(shape[-1])) else True)
 
 

@@ -50,12 +50,13 @@ def output_layout(allocation: Allocation, example: Tensor, inputs: Sequence[Stri
 def launcher_for(launch: Launch, dependent: bool | None, device: int) -> Launcher | SelectiveLauncher:
     kernel, parameters = card(device).kernels[launch.variant], launch.variant.spec.parameters()
 
-    def launcher(early: bool) -> Launcher:
-        configuration = kernel.configuration(early, int(launch.shared_memory))
-        return Launcher(kernel, configuration, parameters, len(launch.tensors))
+    def launcher(early: bool, shared_memory: int = launch.shared_memory) -> Launcher:
+        return Launcher(kernel, kernel.configuration(early, int(shared_memory)), parameters, len(launch.tensors))
 
     if dependent is False or not launch.variant.target.dependent_launch:
         return launcher(False)
+    if launch.is_plain_after_gemms:
+        return SelectiveLauncher(launcher(True), launcher(True, shared_memory=0).with_zero("prefetches"))
     return launcher(True) if dependent else SelectiveLauncher(launcher(True), launcher(False))
 
 

@@ -121,7 +121,7 @@ class NormSpec(FormulaSpec):
                 integers += [f"{operand.name}_pitch", f"{operand.name}_count"]
         floats = [each.name for each in self.formula.numbers]
         if self.kernel == "forward":
-            integers.append("first_wave")
+            integers += ["first_wave", "prefetches"]
         else:
             floats.insert(0, "tile_nanoseconds")
         return [*((name, "q") for name in integers), *((name, "f") for name in floats)]

@@ -29,6 +29,13 @@ def rotates_two_wide_rows(spec: NormSpec, split: RowSplit) -> bool:
     return is_plain and is_16_bit(spec) and fills_half
 
 
+def holds_two_rows(spec: NormSpec, tiling: BackwardTiling) -> bool:
+    """Tests whether a thread with four sums has registers for a second row: 1.50 -> 1.38 for two modulations."""
+    is_light = full_size_count(spec) == 2 and len(spec.rounds) == 1 and not spec.costly_steps and not is_long(spec)
+    fits = tiling.threads <= 192 and tiling.vectors <= 2 and tiling.tile_columns == spec.width
+    return is_light and fits and accumulators(spec) == 4 and is_16_bit(spec)
+
+
 def most_threads(spec: NormSpec, vectors: int) -> int:
     """Returns the most threads that a block can have before its kernel spills. Kernels that spilled took 1.2 to 2.0.
 
@@ -114,13 +121,15 @@ def backward_tilings(spec: NormSpec, target: Target, short_segments: bool) -> It
         threads = 256 if spares_registers else most_threads(spec, tiling.vectors)
         most_rows = min(max(most_bytes // bytes_per_row, least_rows), threads // tiling.threads_per_row)
         block_rows = whole_warps(tiling, most_rows if tiling.cluster == 1 else 1)
-        if target.is_tuned and rotates_two_wide_rows(spec, tiling):  # 1.20 -> 1.10 at width 4096 on an H100.
+        if is_two_rows := target.is_tuned and rotates_two_wide_rows(spec, tiling):
             block_rows = 2
         early = (tiling.vectors < 4 or tiling.threads_per_row <= 256) and not spares_registers
         tiling = replace(tiling, block_rows=block_rows, blocks_per_sm=1, early_parameters=early, prefetched_tiles=1)
-        if accumulators(spec) > 3 and block_rows == 2 and tiling.warps > 1:
-            # The rows then share no barrier: 1.43 -> 1.30 on an H100, for a choice between two modulations.
+        if (is_two_rows or accumulators(spec) > 3) and block_rows == 2 and tiling.warps > 1:
+            # The rows then share no barrier: 1.28 -> 1.14 for Q and K across heads.
             apart = replace(tiling, block_rows=1, blocks_per_sm=2, stages=3)
+            if target.is_tuned and holds_two_rows(spec, apart):
+                apart = replace(apart, rows_per_thread=2)
             if 2 * shared_memory_bound(spec, apart) < target.shared_memory - 2 * KIB:
                 yield apart
         # At width 5120, two stages (40 KB) took 1.14, three 1.03 and four 1.02.

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from ..specs.groups import has_ring
 from ..specs.rows import Operand
-from ..specs.tiling import RowSplit, Tiling, ceil_div
+from ..specs.tiling import RowSplit, Tiling
 from .row_split import whole_warps
 
 # Past 4 x 4 an image suits the slab kernel, unless it is contiguous and its vectors would be mostly edges.
 MOST_PIXELS, MOST_ODD_PIXELS = 16, 49
 # These limit what one thread holds. In a contiguous image, threads with 32 elements meet in shared memory's banks.
 MOST_CHANNELS, USUAL_ELEMENTS, USUAL_CHANNELS_LAST_ELEMENTS = 8, 24, 32
-BYTES_IN_FLIGHT = 64  # Each thread has about this many on their way to shared memory.
+THREADS, MOST_THREADS = 128, 512
 
 
 def few_pixels_tiling(group_size: int, pixels: int, channels_last: bool) -> Tiling | None:
@@ -29,11 +29,10 @@ def few_pixels_tiling(group_size: int, pixels: int, channels_last: bool) -> Tili
         key=lambda each: (channels_last and each % 2 == 0, each),  # Two 16-bit channels make a word.
     )
     split = RowSplit(channels * pixels, group_size // channels, 1)
-    threads = 256 if split.vector_size <= USUAL_ELEMENTS else 128
-    tiling = Tiling(**vars(split), block_rows=whole_warps(split, threads // split.threads_per_row))
-    return tiling if tiling.threads <= 2 * threads else None
+    tiling = Tiling(**vars(split), block_rows=whole_warps(split, THREADS // split.threads_per_row))
+    return tiling if tiling.threads <= MOST_THREADS // (1 if split.vector_size <= USUAL_ELEMENTS else 2) else None
 
 
 def with_ring(tiling: Tiling, operands: Sequence[Operand]) -> Tiling:
-    read = sum(each.itemsize for each in operands if has_ring(each) and not each.written)
-    return replace(tiling, stages=1 + min(4, ceil_div(BYTES_IN_FLIGHT, read * tiling.vector_size))) if read else tiling
+    """Adds a ring of two stages. With five, 65536 x 64 took 1.41 against 1.13."""
+    return replace(tiling, stages=2) if any(has_ring(each) and not each.written for each in operands) else tiling

@@ -4,6 +4,7 @@ from ..specs.target import Target
 from ..specs.tiling import ForwardTiling, ceil_div
 
 RESERVED_BYTES, GRANULE_BYTES = 1024, 128  # Each block's shared memory has this overhead and this granularity.
+MOST_PLAIN_ELEMENTS = 2**25
 
 
 def block_limit(tiling: ForwardTiling, blocks: int, fitting: int, multiprocessors: int) -> int:
@@ -17,6 +18,15 @@ def block_limit(tiling: ForwardTiling, blocks: int, fitting: int, multiprocessor
         return fitting
     limit = min(fitting, tiling.blocks_per_sm) if tiling.few_blocks else fitting
     return min(limit, even_share) if tiling.cluster <= 2 else limit  # Larger clusters leave some SMs idle.
+
+
+def is_plain_after_gemms(tiling: ForwardTiling, rows: int, width: int) -> bool:
+    """Tests whether a launch should neither limit its blocks nor prefetch when it follows a GEMM.
+
+    Much of its input is then in the L2 cache, and it cannot start early. An add at 2048 x 4096 added 18.3 us to a layer
+    with both, and 16.3 with neither.
+    """
+    return tiling.few_blocks and bool(rows <= MOST_PLAIN_ELEMENTS // width)
 
 
 def limiting_shared_memory(limit: int, target: Target) -> int:

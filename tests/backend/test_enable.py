@@ -270,3 +270,11 @@ def test_a_warm_cache_skips_the_pass_and_still_follows_eps_and_the_width(device,
     assert check(64, 0.3, False) == check(64, 0.3, False)
     for width, eps in ((64, 0.3), (72, 0.3), (64, 0.7)):
         check(width, eps, True)
+
+
+def test_each_rank_has_its_own_key_in_inductors_caches(monkeypatch):
+    own, keys = inductor_pass.PassOptions(("cuda",), False), set()
+    for place in (0, 1, 1):
+        monkeypatch.setattr(inductor_pass, "place_number", lambda place=place: place)
+        keys.add(inductor_pass.with_pass(None, own)[inductor_pass.OPTION].uuid())
+    assert len(keys) == 2

@@ -10,6 +10,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 
+import cutenorm
 from cutenorm.backend import fusing
 from scripts import fuzz_programs, random_programs
 
@@ -264,3 +265,13 @@ def test_a_group_norm_stays_channels_last_only_where_no_reader_can_tell(device, 
     compiled = torch.compile(function, backend=fusing_backend(formulas := []), fullgraph=True)
     torch.testing.assert_close(compiled(x, matrix), function(x, matrix), rtol=1e-4, atol=1e-4, check_stride=True)
     assert [formula.outputs[0].order[-1] == 1 for formula in formulas] in ([[True]] if stays else [[False], []])
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_group_norm_that_changes_the_layout_leaves_its_pad(is_transposed):
+    def function(x):
+        return F.pad(F.silu(F.group_norm(x, 2)), (1, 1, 1, 1))
+
+    x = torch.randn(2, 8, 6, 6)
+    (entry,) = cutenorm.explain(function, x.mT if is_transposed else x).entries
+    assert ("pad" not in entry.ops) == ("change the memory format" in entry.reason) == is_transposed

@@ -78,6 +78,21 @@ def test_a_norm_in_a_graph_starts_early_behind_a_split_k_reduction_and_no_other_
     assert attributes == [is_split] and torch.equal(y, wanted)
 
 
+@pytest.mark.parametrize(("rows", "is_plain"), [(2048, True), (8200, False)])
+def test_an_add_in_a_graph_limits_its_blocks_only_if_it_is_large_or_follows_another(monkeypatch, rows, is_plain):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs the limit on blocks")
+    x, residual = randn(2, rows, 4096, device="cuda")
+    wanted, asked, real = cutenorm.add_rmsnorm(*cutenorm.add_rmsnorm(x + 1, residual)), [], driver.launch_kernel
+    monkeypatch.setattr(
+        driver, "launch_kernel", lambda config, *rest: asked.append(config.sharedMemBytes) or real(config, *rest)
+    )
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = cutenorm.add_rmsnorm(*cutenorm.add_rmsnorm(x + 1, residual))
+    graph.replay()
+    assert (asked[0] < asked[1]) == is_plain and all(map(torch.equal, results, wanted))
+
+
 def test_a_side_stream():
     x, late = torch.zeros(8, 512, device="cuda"), randn(8, 512, device="cuda", dtype=torch.float32)
     wanted = cutenorm.rmsnorm(late)

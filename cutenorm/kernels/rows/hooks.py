@@ -5,10 +5,11 @@ from functools import partial
 
 from cutlass import const_expr, cute
 
+from ...specs.tiling import ForwardTiling
 from ..common.coordinates import Row
 from ..common.entry import follow_previous_kernel
 from ..common.low_level import loop
-from ..common.values import Index
+from ..common.values import Index, Predicate, both
 from .column_major import ColumnMajorCopy
 from .fragments import Fragments
 from .thread_block import ThreadBlock
@@ -23,6 +24,12 @@ def prefetch_rows(block: ThreadBlock, tile: Index) -> None:
                 copy.prefetch(row, block.columns())
 
 
+def prefetches(block: ThreadBlock) -> Predicate:
+    """Tests whether this launch asks for rows ahead. Only those of a residual update can be told not to."""
+    is_optional = isinstance(block.tiling, ForwardTiling) and block.tiling.few_blocks
+    return not is_optional or block.arguments["prefetches"] != 0
+
+
 @cute.jit
 def start_early(block: ThreadBlock, tile: Index) -> None:
     """Asks for a block's first inputs in the L2 cache, and then waits for the previous kernel.
@@ -31,7 +38,7 @@ def start_early(block: ThreadBlock, tile: Index) -> None:
     """
     is_forward = block.spec.kernel == "forward"
     if const_expr(block.tiling.prefetched_tiles > 0):  # noqa: SIM102  (The compiler makes the first test.)
-        if tile < block.tiling.prefetched_tiles if const_expr(is_forward) else True:
+        if both(prefetches(block), tile < block.tiling.prefetched_tiles) if const_expr(is_forward) else True:
             prefetch_rows(block, tile)
             if tile == 0:  # A prefetch skips the L1 cache, so those of many blocks would queue for the same lines.
                 prefetch_parameters(block, tile)
@@ -52,7 +59,7 @@ def look_ahead(block: ThreadBlock, tile: Index) -> None:
     The blocks of the first wave start together, so each of them has asked for its own tile already.
     """
     later = tile >= block.index_type(block.arguments.get("first_wave", 0))
-    if later & (tile * block.tiling.tile_rows < block.row_count):
+    if both(prefetches(block), later) & (tile * block.tiling.tile_rows < block.row_count):
         prefetch_rows(block, tile)
 
 
