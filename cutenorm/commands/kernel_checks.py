@@ -38,7 +38,7 @@ CHECKS: dict[str, Callable[[New], Sequence[Tensor]]] = {
     "FP4 output": lambda new: rmsnorm_quant(new(8, 1024), new(1024), scale="nvfp4"),
     "GroupNorm of few pixels": lambda new: in_groups(4, new(40, 32, 3, 3), new(32)),
     "GroupNorm of a small image": lambda new: in_groups(2, new(2, 80, 32, 32), new(80)),
-    "GroupNorm of a large image": lambda new: in_groups(64, new(1, 131, 90, 128).movedim(-1, 1), new(128)),
+    "GroupNorm of a large image": lambda new: in_groups(64, new(1, 131, 127, 128).movedim(-1, 1), new(128)),
     "transpose": lambda new: [transpose(new(160, 144))],
 }
 
