@@ -207,14 +207,19 @@ FEW_PIXELS = [
     *both_ways("group_norm_last", (65536, 32, 3, 3), (4096, 512, 4, 4)),
 ]
 ODD_PIXELS = both_ways("group_norm", (8, 512, 15999), (256, 1024, 14, 14), (8, 320, 65, 65))
-# These have 10, 20, 30 and 40 channels in a group, and inputs of 10 to 47 MB.
-UNET_BACKWARDS = [
-    each
-    for op in ("group_norm_bwd", "group_norm_last_bwd")
-    for each in blocks(op, (4, 320, 64, 64), (8, 320, 96, 96), (8, 640, 32, 32), (4, 640, 64, 64))
-    + blocks(op, (2, 960, 64, 64), (8, 960, 48, 48), (16, 1280, 16, 16), (8, 1280, 32, 32))
-]
-GROUP_SHAPES = {"few pixels": FEW_PIXELS, "odd pixels": ODD_PIXELS, "UNets": UNET_BACKWARDS}
+# These have 10, 20, 30 and 40 channels in a group, and inputs of 10 to 50 MB. No tiling rule was drawn from the others.
+UNETS = [
+    (4, 320, 64, 64), (8, 320, 96, 96), (8, 640, 32, 32), (4, 640, 64, 64),
+    (2, 960, 64, 64), (8, 960, 48, 48), (16, 1280, 16, 16), (8, 1280, 32, 32),
+]  # fmt: skip
+OTHER_UNETS = [
+    (6, 320, 72, 72), (4, 320, 128, 128), (12, 640, 40, 40), (6, 640, 80, 80),
+    (3, 960, 56, 56), (16, 960, 32, 32), (10, 1280, 24, 24), (4, 1280, 64, 64),
+]  # fmt: skip
+GROUP_SHAPES = {"few pixels": FEW_PIXELS, "odd pixels": ODD_PIXELS} | {
+    kind: blocks("group_norm_bwd", *shapes) + blocks("group_norm_last_bwd", *shapes)
+    for kind, shapes in (("UNets", UNETS), ("other UNets", OTHER_UNETS))
+}
 # No tiling rule was drawn from these widths and head sizes.
 HELD_OUT_BLOCKS = [
     *both_ways("sandwich", (8192, 5376)),

@@ -11,6 +11,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import torch
@@ -20,6 +21,8 @@ from perf.results import installed_versions, require_gpu
 
 ROOT = Path(__file__).parent.parent
 RECORD = ROOT / "tests/gpu-record.json"
+LONG = "long checks"
+Record = dict[str, Any]
 
 
 def run_tests(marks: str, processes: int, on_spare_cores: bool = False) -> Counter[str]:
@@ -46,35 +49,53 @@ def run_sanitizers() -> dict[str, int]:
     return {"kernels": int(kernels[0]), "clean tools": len(tools)}
 
 
-def run(arguments: argparse.Namespace) -> None:
-    require_gpu()
+def on_the_gpu(workers: int) -> Record:
     with ThreadPoolExecutor() as pool:
-        sanitizers, slow = pool.submit(run_sanitizers), pool.submit(run_tests, "gpu and slow", arguments.workers // 2)
-        long = pool.submit(run_tests, "long and not gpu", arguments.workers, on_spare_cores=True)
-        tests = run_tests("gpu and not huge and not slow", arguments.workers)
+        sanitizers, slow = pool.submit(run_sanitizers), pool.submit(run_tests, "gpu and slow", workers // 2)
+        tests = run_tests("gpu and not huge and not slow", workers)
         tests.update(slow.result())
         tests.update(run_tests("huge", 0))  # They need most of the GPU's memory.
-    tests.update(long.result())
-    record = {
-        "source": package_hash(),
-        "date": str(date.today()),
-        "card": torch.cuda.get_device_name(),
-        "versions": installed_versions(["torch", "nvidia-cutlass-dsl", "cuda-bindings"]),
-        "sanitizers": sanitizers.result(),
-        "tests": tests,
-    }
+    return stamp() | {"card": torch.cuda.get_device_name(), "sanitizers": sanitizers.result(), "tests": tests}
+
+
+def long_checks(workers: int) -> Record:
+    return {LONG: stamp() | {"tests": run_tests("long and not gpu", workers, on_spare_cores=True)}}
+
+
+PARTS = {"gpu": on_the_gpu, "long": long_checks}
+
+
+def stamp() -> Record:
+    versions = installed_versions(["torch", "nvidia-cutlass-dsl", "cuda-bindings"])
+    return {"source": package_hash(), "date": str(date.today()), "versions": versions}
+
+
+def stored() -> Record:
+    return json.loads(RECORD.read_bytes()) if RECORD.exists() else {}
+
+
+def run(arguments: argparse.Namespace) -> None:
+    parts = [part for name, part in PARTS.items() if arguments.only in (None, name)]
+    if on_the_gpu in parts:
+        require_gpu()
+    record = stored()
+    with ThreadPoolExecutor() as pool:
+        for entries in pool.map(lambda part: part(arguments.workers), parts):
+            record |= entries
     arguments.output.write_text(json.dumps(record, indent=1) + "\n")
     print(f"Wrote {arguments.output}")
 
 
 def status(arguments: argparse.Namespace) -> None:
-    record = json.loads(RECORD.read_bytes()) if RECORD.exists() else None
-    if record and record["source"] == package_hash():
-        print(
-            f"The GPU record is fresh: {record['tests']['passed']} tests passed ({record['card']}, {record['date']})."
-        )
+    record, command = stored(), "python -m scripts.gpu_record run"
+    if record.get("source") != package_hash():
+        print(f"The GPU record is STALE: this source has not run on a GPU. Run `{command}` on one.")
+    elif record.get(LONG, {}).get("source") != package_hash():
+        print(f"The GPU record is STALE: the long checks have not run on this source. Run `{command} --only long`.")
+    else:
+        on_gpu = f"{record['tests']['passed']} tests passed ({record['card']}, {record['date']})"
+        print(f"The GPU record is fresh: {on_gpu}, and {record[LONG]['tests']['passed']} long checks.")
         return
-    print("The GPU record is STALE: this source has not run on a GPU. Run `python -m scripts.gpu_record run` on one.")
     raise SystemExit(int(arguments.require_fresh))
 
 
@@ -82,6 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     record = commands.add_parser("run", help="run the GPU tests, the long checks and the sanitizers")
+    record.add_argument("--only", choices=PARTS, help="renew one part of the record; the long checks need no GPU")
     record.add_argument("--workers", type=int, default=min(12, os.cpu_count() or 1))
     record.add_argument("--output", type=Path, default=RECORD)
     record.set_defaults(command=run)

@@ -171,10 +171,14 @@ def test_the_profiling_script_says_what_is_missing():
 
 
 @pytest.mark.parametrize(
-    ("source", "word", "status"), [(package_hash(), "fresh", 0), ("other", "STALE", 1)], ids=["same", "other"]
-)
-def test_a_tag_needs_a_gpu_record_of_its_own_source(source, word, status, tmp_path, monkeypatch, capsys):
-    record = {"source": source, "tests": {"passed": 1}, "card": "H200", "date": "today"}
+    ("on_gpu", "long", "word", "status"),
+    [(package_hash(), package_hash(), "fresh", 0), ("other", package_hash(), "STALE: this source", 1),
+     (package_hash(), "other", "STALE: the long checks", 1)],
+    ids=["same", "other on the GPU", "other in the long checks"],
+)  # fmt: skip
+def test_a_tag_needs_a_gpu_record_of_its_own_source(on_gpu, long, word, status, tmp_path, monkeypatch, capsys):
+    record = {"source": on_gpu, "tests": {"passed": 1}, "card": "H200", "date": "today"}
+    record["long checks"] = {"source": long, "tests": {"passed": 2}}
     (tmp_path / "record.json").write_text(json.dumps(record))
     monkeypatch.setattr(gpu_record, "RECORD", tmp_path / "record.json")
     for flags, wanted in (([], 0), (["--require-fresh"], status)):
@@ -182,3 +186,15 @@ def test_a_tag_needs_a_gpu_record_of_its_own_source(source, word, status, tmp_pa
         with pytest.raises(SystemExit) as stop:
             raise SystemExit(gpu_record.main() or 0)
         assert stop.value.code == wanted and word in capsys.readouterr().out
+
+
+def test_the_long_checks_renew_only_their_part_of_the_record(tmp_path, monkeypatch):
+    (path := tmp_path / "record.json").write_text(json.dumps({"source": "other", "card": "H200"}))
+    monkeypatch.setattr(gpu_record, "RECORD", path)
+    monkeypatch.setattr(gpu_record, "run_tests", lambda marks, *_, **__: {marks: 1})
+    monkeypatch.setattr("sys.argv", ["gpu_record", "run", "--only", "long"])
+    gpu_record.main()
+    record = json.loads(path.read_text())
+    long = record.pop("long checks")
+    assert record == {"source": "other", "card": "H200"}
+    assert long["source"] == package_hash() and long["tests"] == {"long and not gpu": 1}
