@@ -126,14 +126,6 @@ def between_gemms_table(measured: dict[str, dict[str, float]]) -> str:
     return table(["Decode between GEMMs", "cutenorm adds, us", "The best peer adds, us", "Speed over best peer"], lines)
 
 
-def layers_table(measured: dict[str, dict[str, float]]) -> str:
-    added = {
-        title: {"the GEMMs": times["no norm"], **{name: times[name] - times["no norm"] for name in list(times)[1:]}}
-        for title, times in measured.items()
-    }
-    return times_table("Microseconds that each way adds", added, "{:.2f}".format)
-
-
 def real_layers() -> dict[str, dict[str, float]]:
     with workers(2 * len(layers.MODELS)) as submit:
         futures = [submit(layers.prepare, model, is_few) for is_few in (True, False) for model in layers.MODELS]
@@ -151,7 +143,7 @@ def main() -> None:
         measured[f"{case} and two GEMMs"] = between_gemms(case)
     measured["first call, warm cache"] = first_call()
     print(latency_table(measured), "\nSaved", results.save("latency", {"us": measured}, output))
-    print(layers_table(times := real_layers()), "\nSaved", results.save("layers", {"us": times}, output))
+    print(layers.layers_table(times := real_layers()), "\nSaved", results.save("layers", {"us": times}, output))
 
 
 if __name__ == "__main__":

@@ -15,9 +15,11 @@ from torch import Tensor
 import cutenorm
 from cutenorm.backend.products import FEWEST_ADDED_ROWS
 from cutenorm.commands.timing import captured
+from cutenorm.tables import table
 
 from .block_contenders import compiled_function
 from .blocks import llama_norm
+from .report import times_table
 from .turns import Measurement
 
 # Each model's width, and that of its MLP.
@@ -29,6 +31,7 @@ LAYERS, ROTATED_BYTES = 12, 200_000_000  # The weights must not stay in the L2 c
 PLACEMENTS, TURNS = 3, 9
 # (a GEMM's input, its weight, the stream, the norm's weight) -> the next layer's input, and the stream.
 End = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+Times = dict[str, float]
 
 
 def add_and_norm(x: Tensor, stream: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,7 +74,7 @@ def row_counts(width: int, has_few_rows: bool) -> list[int]:
     return sorted({max(FEWEST_ADDED_ROWS, elements // width // 256 * 256) for elements in (0, *MANY_ELEMENTS)})
 
 
-def graph_times(chains: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def graph_times(chains: Mapping[str, Callable[[], object]]) -> Times:
     """Returns each chain's microseconds. The graphs take turns, since a card's clock drifts under GEMMs."""
     turns = []
     with ExitStack() as stack:
@@ -103,10 +106,40 @@ def prepare(model: str, has_few_rows: bool) -> Measurement:
     def chains_of(rows: int) -> dict[str, partial[None]]:
         return {name: partial(chain, end, new(rows, width), new(rows, width)) for name, end in ways().items()}
 
-    def times_of(rows: int) -> dict[str, float]:
+    def times_of(rows: int) -> Times:
         return {name: round(time / layers, 3) for name, time in graph_times(chains_of(rows)).items()}
 
     counts = row_counts(width, has_few_rows)
     for run in (run for rows in counts for run in chains_of(rows).values()):
         run()
-    return lambda: {f"{model}, {rows} rows": times_of(rows) for rows in counts}
+    return lambda: {title_of(model, rows): times_of(rows) for rows in counts}
+
+
+def title_of(model: str, rows: int) -> str:
+    return f"{model}, {rows} rows"
+
+
+def added_by(times: Times) -> Times:
+    return {name: time - times["no norm"] for name, time in times.items() if name != "no norm"}
+
+
+def layers_table(measured: dict[str, Times]) -> str:
+    added = {title: {"the GEMMs": times["no norm"], **added_by(times)} for title, times in measured.items()}
+    return times_table("Microseconds that each way adds", added, "{:.2f}".format)
+
+
+def layers_summary(measured: dict[str, Times]) -> str:
+    """Gives each model's mean over few rows in microseconds, and its geometric mean over many as a ratio."""
+    lines = []
+    for model, (width, _) in MODELS.items():
+        few, many = (
+            [added_by(measured[title_of(model, rows)]) for rows in counts]
+            for counts in (FEW_ROWS[:-1], row_counts(width, has_few_rows=False))
+        )
+        means = [statistics.mean(each[way] for each in few) for way in ("compile", "cutenorm", "rewritten")]
+        for way in ("cutenorm", "rewritten"):
+            means.append(statistics.geometric_mean(each[way] / each["compile"] for each in many))
+        lines.append([f"{model}, width {width}", *(f"{each:.2f}" for each in means)])
+    ours = ["cutenorm", "with `rewrite_gemms`"]
+    headers = ["1 to 16 rows, us: Inductor", *ours, f"From 2,048 rows, over Inductor: {ours[0]}", ours[1]]
+    return table(["Model", *headers], lines)

@@ -9,7 +9,8 @@ from . import results
 from .busy_card import busy_table
 from .decode import decode_table
 from .host import host_table
-from .latency import between_gemms_table, latency_table, layers_table
+from .latency import between_gemms_table, latency_table
+from .layers import layers_summary, layers_table
 from .models import HEADLINE, TITLES, gains_table, models_table
 from .report import case_table, far_table, summary_table
 from .scaling import scaling_table
@@ -24,6 +25,7 @@ TIME_TABLES: dict[str, Callable[[Any], str]] = {
     "layers": layers_table,
     "sharded": sharded_table,
 }
+TIME_SUMMARIES: dict[str, Callable[[Any], str]] = {"latency": between_gemms_table, "layers": layers_summary}
 
 
 def tables_of(path: Path) -> dict[str, str]:
@@ -36,8 +38,8 @@ def tables_of(path: Path) -> dict[str, str]:
     if "seconds" in recorded:
         return {"times": warm_start_table(recorded["seconds"])}
     if kind in TIME_TABLES:
-        between = {"between GEMMs": between_gemms_table(recorded["us"])} if kind == "latency" else {}
-        return {"times": TIME_TABLES[kind](recorded["us"])} | between
+        summary = {"summary": TIME_SUMMARIES[kind](recorded["us"])} if kind in TIME_SUMMARIES else {}
+        return {"times": TIME_TABLES[kind](recorded["us"])} | summary
     tables = {key: models_table(recorded[key], key) for key in TITLES if key in recorded}
     if "peak_bytes" in recorded:
         headline = [name for name in HEADLINE if name in recorded["us"]]

@@ -75,7 +75,7 @@ def test_the_held_out_race_has_every_case_and_no_swept_width():
     assert not {case.width for case in HELD_OUT} & {*sweep.WIDTHS, *(case.width for case in ALL)}
 
 
-@pytest.mark.parametrize("kind", ["blocks", "awkward", "formulas", "quantised", "model-blocks", "group-shapes"])
+@pytest.mark.parametrize("kind", sorted(RACES.keys() - {"race", "held-out"}))
 def test_the_other_races_have_every_case(kind):
     assert [case_of(row) for row in results.load(results.FOLDER / f"{kind}-h200.json")["cases"]] == RACES[kind]
 
