@@ -27,7 +27,9 @@ def card_name() -> str:
 
 
 def installed_versions(names: Sequence[str]) -> dict[str, str]:
-    return {package.name: package.version for name in names for package in metadata.distributions(name=name)}
+    """Where the path has two copies of a package, the first is the one that is imported."""
+    firsts = (next(iter(metadata.distributions(name=name)), None) for name in names)
+    return {package.name: package.version for package in firsts if package}
 
 
 def save(kind: str, measurements: Results, folder: Path) -> Path:

@@ -188,6 +188,14 @@ def test_a_tag_needs_a_gpu_record_of_its_own_source(on_gpu, long, word, status, 
         assert stop.value.code == wanted and word in capsys.readouterr().out
 
 
+def test_a_result_names_the_copy_of_a_package_that_is_imported(tmp_path, monkeypatch):
+    for version in ("2.0", "1.0"):
+        (folder := tmp_path / version / f"twice-{version}.dist-info").mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: twice\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(folder.parent)
+    assert results.installed_versions(["twice", "not-installed"]) == {"twice": "1.0"}
+
+
 def test_the_long_checks_renew_only_their_part_of_the_record(tmp_path, monkeypatch):
     (path := tmp_path / "record.json").write_text(json.dumps({"source": "other", "card": "H200"}))
     monkeypatch.setattr(gpu_record, "RECORD", path)
