@@ -17,7 +17,7 @@ from cutenorm.tables import table
 from . import layers, results
 from .cases import EPS, Case
 from .contenders import CONTENDERS, OURS, Forward
-from .report import times_table
+from .report import added_by, times_table
 from .turns import workers
 
 FIRST_CALL = """
@@ -115,7 +115,7 @@ def between_gemms_table(measured: dict[str, dict[str, float]]) -> str:
     lines, leads = [], []
     for title, times in measured.items():
         if "no norm" in times:
-            added = {name: time - times["no norm"] for name, time in times.items() if name != "no norm"}
+            added = added_by(times)
             ours = added.pop(OURS)
             best = min(added, key=added.__getitem__)
             leads.append(added[best] / ours)

@@ -19,12 +19,13 @@ from cutenorm.tables import table
 
 from .block_contenders import compiled_function
 from .blocks import llama_norm
-from .report import times_table
+from .report import added_by, times_table
 from .turns import Measurement
 
 # Each model's width, and that of its MLP.
 MODELS = {"0.6B": (1024, 3072), "1B": (2048, 8192), "8B": (4096, 14336), "14B": (5120, 17408), "70B": (8192, 28672)}
-FEW_ROWS = (1, 4, 16, 64)
+DECODE_ROWS = (1, 4, 16)
+FEW_ROWS = (*DECODE_ROWS, 64)
 MANY_ELEMENTS = (2**23, 2**24, 2**25)  # These are inputs of 17, 34 and 67 MB.
 LAYERS, ROTATED_BYTES = 12, 200_000_000  # The weights must not stay in the L2 cache.
 # A chain's time moves with its buffers' addresses, so each way is captured a few times.
@@ -119,10 +120,6 @@ def title_of(model: str, rows: int) -> str:
     return f"{model}, {rows} rows"
 
 
-def added_by(times: Times) -> Times:
-    return {name: time - times["no norm"] for name, time in times.items() if name != "no norm"}
-
-
 def layers_table(measured: dict[str, Times]) -> str:
     added = {title: {"the GEMMs": times["no norm"], **added_by(times)} for title, times in measured.items()}
     return times_table("Microseconds that each way adds", added, "{:.2f}".format)
@@ -134,7 +131,7 @@ def layers_summary(measured: dict[str, Times]) -> str:
     for model, (width, _) in MODELS.items():
         few, many = (
             [added_by(measured[title_of(model, rows)]) for rows in counts]
-            for counts in (FEW_ROWS[:-1], row_counts(width, has_few_rows=False))
+            for counts in (DECODE_ROWS, row_counts(width, has_few_rows=False))
         )
         means = [statistics.mean(each[way] for each in few) for way in ("compile", "cutenorm", "rewritten")]
         for way in ("cutenorm", "rewritten"):

@@ -52,11 +52,14 @@ def case_table(rows: Sequence[Row]) -> str:
     return table(["Case", "Copy, us", *names], lines)
 
 
+def added_by(times: dict[str, float]) -> dict[str, float]:
+    """Returns what each way adds to the time of a layer with no norm."""
+    return {name: time - times["no norm"] for name, time in times.items() if name != "no norm"}
+
+
 def lead_between_gemms(times: dict[str, float]) -> str:
-    """From what each adds to a layer."""
-    return (
-        f"{(times['compile'] - times['no norm']) / (times[OURS] - times['no norm']):.2f}" if "compile" in times else ""
-    )
+    added = added_by(times)
+    return f"{added['compile'] / added[OURS]:.2f}" if "compile" in added else ""
 
 
 def summary_table(rows: Sequence[Row]) -> str:

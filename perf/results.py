@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from importlib import metadata
 from pathlib import Path
@@ -27,9 +28,12 @@ def card_name() -> str:
 
 
 def installed_versions(names: Sequence[str]) -> dict[str, str]:
-    """Where the path has two copies of a package, the first is the one that is imported."""
-    firsts = (next(iter(metadata.distributions(name=name)), None) for name in names)
-    return {package.name: package.version for package in firsts if package}
+    versions = {}
+    for name in names:
+        with suppress(metadata.PackageNotFoundError):
+            package = metadata.distribution(name)
+            versions[package.name] = package.version
+    return versions
 
 
 def save(kind: str, measurements: Results, folder: Path) -> Path:
