@@ -126,6 +126,20 @@ def is_stored_by_inductor(node: Node) -> bool:
     return known.tiles or not is_fusible(node)
 
 
+def transposes_a_part(node: Node) -> bool:
+    """Tests for a `cat` or a pad with a large part that is strided along the result's innermost axis."""
+    if not facts(node).tiles or facts(node).joins or not is_tensor(node):
+        return False
+    whole = value_of(node)
+    parts = [value_of(each) for each in node.all_input_nodes if 4 * elements_of(each) >= elements_of(node)]
+    return any(
+        hint(whole.stride(axis)) == 1 and hint(part.stride(axis)) > 1 and hint(part.size(axis)) > 1
+        for part in parts
+        if isinstance(part, torch.Tensor) and part.dim() == whole.dim()
+        for axis in range(whole.dim())
+    )
+
+
 def view_chain(node: Node) -> list[Node]:
     """Returns the node that this is a view of, and then each view up to this one."""
     return [*view_chain(node.args[0]), node] if is_view(node) else [node]  # type: ignore[arg-type]

@@ -23,6 +23,7 @@ from .graph_nodes import (
     obstacle_in,
     readers_of,
     source_of,
+    transposes_a_part,
     view_chain,
 )
 from .norms import Norm
@@ -120,7 +121,14 @@ class Neighbourhood:
     def may_take(self, node: Node) -> bool:
         if facts(node).tiles and facts(self.norm.reduction).in_groups and node < self.norm.reduction:
             return False  # Its parts would be in one group.
-        return node not in self.refused and not obstacle_in(node)
+        return node not in self.refused and not obstacle_in(node) and not self.is_transposed_into(node)
+
+    def is_transposed_into(self, node: Node) -> bool:
+        """Tests for a `cat` or a pad before the norm that transposes a part, as a ViT's does with its patches.
+
+        We would gather that part an element at a time. Inductor reads it in the norm's kernel, in a fifth of the time.
+        """
+        return node < self.norm.reduction and transposes_a_part(node)
 
     def with_shared_views(self, region: Region) -> Region:
         """Borrows the views by which several of a region's inputs come from one tensor."""
@@ -180,7 +188,7 @@ class Neighbourhood:
         for node, source in sources.items():
             others = [each for each in readers_of(source) if each not in members]
             is_stored = last_product and any(each <= last_product for each in others)  # An earlier kernel needs it.
-            if not (is_stored or is_stored_by_inductor(source)):
+            if not is_stored and (self.is_transposed_into(source) or not is_stored_by_inductor(source)):
                 added[source] += bytes_of(node) * (1 if others else 2)
         for node in filter(self.is_large, region.outputs):
             readers = [each for each in readers_of(node) if each not in members]
@@ -215,7 +223,9 @@ class Neighbourhood:
         """
         largest = max(map(bytes_of, filter(self.is_large, region.inputs)), default=0)
         added = sum(
-            size for node, size in self.added_traffic(region).items() if facts(node).joins or not facts(node).tiles
+            size
+            for node, size in self.added_traffic(region).items()
+            if facts(node).joins or not facts(node).tiles or self.is_transposed_into(node)
         )
         return added - (2 * largest if self.reads_twice(region) else 0)
 

@@ -4,7 +4,7 @@ from ..specs.target import Target
 from ..specs.tiling import ForwardTiling, ceil_div
 
 RESERVED_BYTES, GRANULE_BYTES = 1024, 128  # Each block's shared memory has this overhead and this granularity.
-MOST_PLAIN_ELEMENTS = 2**25
+MOST_PLAIN_ELEMENTS, MOST_PLAIN_WIDTH = 2**25, 5120
 
 
 def block_limit(tiling: ForwardTiling, blocks: int, fitting: int, multiprocessors: int) -> int:
@@ -24,9 +24,9 @@ def is_plain_after_gemms(tiling: ForwardTiling, rows: int, width: int) -> bool:
     """Tests whether a launch should neither limit its blocks nor prefetch when it follows a GEMM.
 
     Much of its input is then in the L2 cache, and it cannot start early. An add at 2048 x 4096 added 18.3 us to a layer
-    with both, and 16.3 with neither.
+    with both, and 16.3 with neither. At 2048 x 8192 it added 34 with both, and 37 with neither.
     """
-    return tiling.few_blocks and bool(rows <= MOST_PLAIN_ELEMENTS // width)
+    return tiling.few_blocks and width <= MOST_PLAIN_WIDTH and bool(rows <= MOST_PLAIN_ELEMENTS // width)
 
 
 def limiting_shared_memory(limit: int, target: Target) -> int:

@@ -48,6 +48,19 @@ def test_the_streams_of_a_hyper_connection_are_mixed_in_the_kernel(device, dynam
     assert not graphs[0].find_nodes(op="call_function", target=operator.matmul)
 
 
+@pytest.mark.parametrize("is_transposed", [True, False])
+def test_a_cat_that_transposes_its_patches_leaves_its_norm_to_inductor(device, is_transposed):
+    def function(patches, token, positions, matrix):
+        x = torch.cat([token.expand(len(patches), -1, -1), patches], 1) + positions
+        return x + F.layer_norm(x, (64,)) @ matrix
+
+    shapes = (2, 64, 16), (1, 1, 64), (1, 17, 64), (64, 64)
+    patches, *others = (randn(*shape, device=device, dtype=FP32) for shape in shapes)
+    tensors = [patches.mT if is_transposed else patches.mT.contiguous(), *others]
+    torch.testing.assert_close(compiled(function, formulas := [])(*tensors), function(*tensors), rtol=1e-4, atol=1e-4)
+    assert len(formulas) == (not is_transposed)
+
+
 def filled(x, cos, sin):
     n = rms(x)
     first, second = n.unflatten(-1, (-1, 2)).unbind(-1)

@@ -74,6 +74,12 @@ def test_a_backward_that_leaves_sms_idle_keeps_its_blocks_apart():
         assert launch.shared_memory == wanted
 
 
+@pytest.mark.parametrize(("rows", "width", "is_plain"), [(2048, 5120, True), (8200, 4096, False), (2048, 8192, False)])
+def test_only_a_moderate_add_drops_its_limit_behind_a_gemm(rows, width, is_plain):
+    (launch,) = launches_of(partial(cutenorm.add_rmsnorm, meta(rows, width), meta(rows, width)))
+    assert launch.is_plain_after_gemms == is_plain
+
+
 def test_inputs_that_fit_in_the_l2_cache_are_not_paced():
     assert planned_nanoseconds(meta(2048, 4096), meta(2048, 4096), meta(4096)) == 0
 

@@ -82,7 +82,7 @@ def test_patched_and_compiled_dinov2_keeps_its_features(device):
         assert len(cutenorm.patch(model).replaced) == 25
         for each in (model, torch.compile(model, backend=fusing_backend(fused := []))):
             assert (each(pixels).last_hidden_state - wanted).norm() < 1e-5 * wanted.norm()
-    assert len(fused) == 25
+    assert len(fused) == 24
 
 
 @pytest.mark.parametrize("name", MODELS)
