@@ -119,13 +119,10 @@ def spread(
         "read_length": runs or length,
     }
     launches, workspaces, earlier = [], list[int](), list[int]()
-    # A pass that starts early would crowd onto the idle SMs: 128 blocks took 251 us so, and 171 with one on each.
-    # The last stage of a sharded norm follows a tiny launch, so it finds all SMs idle.
     blocks = samples * spec.slabs * splits
-    is_sparse = sample.is_gradient and (
-        blocks < device.multiprocessors if spec.rounds else blocks <= device.multiprocessors
-    )
-    least = limiting_shared_memory(1, device.target) if is_sparse and device.target.throttled else 0
+    limit = group_tuning.block_limit(tiling, blocks, device.multiprocessors, is_last_stage=not spec.rounds)
+    is_limited = limit and sample.is_gradient and device.target.throttled
+    least = limiting_shared_memory(limit, device.target) if is_limited else 0
 
     def workspace(size: int) -> int:
         workspaces.append(size)

@@ -255,6 +255,19 @@ def splits_of(sample: Sample, tiling: SlabTiling, slabs: int) -> int:
     return splits
 
 
+def block_limit(tiling: SlabTiling, blocks: int, multiprocessors: int, is_last_stage: bool) -> int:
+    """Returns the most blocks of a backward's pass that an SM should get, or 0 for no limit.
+
+    A pass that starts early would crowd onto the SMs that are free first. Channels-last 3 x 960 x 56 x 56 took 3.4 so,
+    and 2.2 with at most two blocks on each.
+
+    The last stage of a sharded norm follows a tiny launch, so it finds all SMs idle.
+    """
+    fills_card = blocks == multiprocessors and not is_last_stage
+    limits = range(1, 1 if fills_card else max(2, tiling.blocks_per_sm))
+    return next((limit for limit in limits if blocks <= limit * multiprocessors), 0)
+
+
 def for_batch(tiling: SlabTiling, sample: Sample, samples: int) -> SlabTiling:
     """Sets all of a tiling that depends on the batch size. That changes no bit of a result."""
     fits = samples * sample.bytes_of(sample.channels) <= MOST_PREFETCHED

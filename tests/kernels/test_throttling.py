@@ -74,6 +74,16 @@ def test_a_backward_that_leaves_sms_idle_keeps_its_blocks_apart():
         assert launch.shared_memory == wanted
 
 
+@pytest.mark.parametrize(("samples", "limit"), [(2, 1), (3, 2), (5, 0)])
+def test_a_group_norms_backward_spreads_its_blocks_evenly(samples, limit):
+    x = meta(samples, 56, 56, 960).movedim(-1, 1).requires_grad_()
+    y = cutenorm.group_norm(x, 32, meta(960), meta(960), activation="silu")
+    for launch in launches_of(partial(torch.autograd.grad, y, x, x)):
+        least = limiting_shared_memory(limit, launch.variant.target) if limit else 0
+        assert launch.shared_memory == max(least, launch.variant.spec.spread_bytes)
+        assert not limit or (limit - 1) * 132 < launch.grid[0] <= limit * 132
+
+
 @pytest.mark.parametrize(("rows", "width", "is_plain"), [(2048, 5120, True), (8200, 4096, False), (2048, 8192, False)])
 def test_only_a_moderate_add_drops_its_limit_behind_a_gemm(rows, width, is_plain):
     (launch,) = launches_of(partial(cutenorm.add_rmsnorm, meta(rows, width), meta(rows, width)))
