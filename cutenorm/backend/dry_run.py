@@ -1,4 +1,4 @@
-"""Plans a program's launches on meta tensors, forward and backward, so that what would fail later fails now."""
+"""Plans a program on meta tensors, forward and backward, so that what would fail or be slow is refused now."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,6 +18,7 @@ from ..torch_private import without_modes
 from ..tracing.assembly import Program
 from ..tracing.errors import FusionError
 from ..tracing.programs import run_program
+from .slow_plans import refuse_slow_plan
 
 
 class Layout(NamedTuple):
@@ -65,6 +66,8 @@ def dry_run(program: Program, layouts: Sequence[Layout], target: Target | None) 
             results = run_program(following_layout(program), tensors)
             if trained := [each for each in results if each.requires_grad]:
                 torch.autograd.backward(trained, [torch.empty_like(each) for each in trained])
+        for operation, strided in recorder.calls:
+            refuse_slow_plan(operation, strided, recorder.target)
         for operation, strided in recorder.calls if target else ():
             operation.schedule(strided, KernelFinder(recorder.target))
         return run_program(program, tensors)

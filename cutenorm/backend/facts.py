@@ -33,7 +33,15 @@ from ..tracing.views import shares_memory
 from .examples import hint, is_plain, shard_of, tensors_of, value_of
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
-SIZE_FUNCTIONS = (torch.sym_int, torch.sym_float, torch.sym_max, torch.sym_min, torch.sym_sum, torch.sym_not)
+SIZE_FUNCTIONS = (
+    torch.Size,
+    torch.sym_int,
+    torch.sym_float,
+    torch.sym_max,
+    torch.sym_min,
+    torch.sym_sum,
+    torch.sym_not,
+)
 MOST_KNOWN = 4096
 
 

@@ -26,6 +26,7 @@ from .products import rewrite_products
 from .regions import Neighbourhood, Region
 from .replay import RefusedStep, Replay
 from .report import Outcome, Stop, module_name
+from .streams import straighten_streams
 
 MOST_ATTEMPTS = 12  # No more regions than this are tried for one norm.
 ALL_DEVICES = ("cuda", "cpu")
@@ -202,6 +203,7 @@ def fuse_norms(
         reason = "it changes a shape or a tangent in place, which the graph does not show"
         return [Outcome(name_for(each.root), (), unsettling[0], reason) for each in norms]
     prepare(graph)
+    straighten_streams(norms)
     if rewrite_gemms:
         rewrite_products(norms)
     entries = Fuser(

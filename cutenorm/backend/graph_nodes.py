@@ -25,6 +25,7 @@ from .examples import (
 from .facts import Facts, facts_of
 
 LEAST_STORED_SUM = 8  # Inductor unrolls a sum of fewer terms into its reader.
+MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 OURS = "cutenorm"  # a key in the metadata of the nodes that stand for a fused region: "view" or "launch"
 
 
@@ -65,6 +66,10 @@ def is_view(node: Node) -> bool:
     if not node.op.startswith("call") or not node.args or OURS in node.meta or facts(node).written or is_barrier(node):
         return False
     return facts(node).is_idle or aliases(node, node.args[0])
+
+
+def is_matrix_product(node: Node) -> bool:
+    return not MATRIX_PRODUCTS.isdisjoint(facts(node).ops)
 
 
 def is_handover(node: Node) -> bool:

@@ -16,6 +16,11 @@ class Norm(NamedTuple):
     root: Node  # It is the same node where one op does both.
     is_rotation: bool = False  # It stands for a rotation with no norm, and both nodes are the op that joins its pairs.
 
+    @property
+    def x(self) -> Node:
+        """Returns the node that is reduced, or a rotation's own."""
+        return self.reduction if self.is_rotation else next(filter(is_tensor, self.reduction.all_input_nodes))
+
 
 def nearby(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
     """Yields the nodes that `start` reaches through tensors of its own size, nearest first."""
@@ -32,9 +37,9 @@ def norm_with_root(root: Node) -> Norm | None:
     reduction = next((each for each in earlier if facts(each).reduced is not None), None)
     if reduction is None or (reduction is not root and facts(reduction).is_root):
         return None
-    size = elements_of(next(filter(is_tensor, reduction.all_input_nodes)))
+    size = elements_of((norm := Norm(reduction, root)).x)
     is_scaled = any(elements_of(each) == size for each in (root, *nearby(root, lambda node: node.users)))
-    return Norm(reduction, root) if is_scaled and (reduction is root or elements_of(root) < size) else None
+    return norm if is_scaled and (reduction is root or elements_of(root) < size) else None
 
 
 def norms_in(graph: Graph) -> list[Norm]:

@@ -109,7 +109,7 @@ class Neighbourhood:
     def __init__(self, norm: Norm, refused: Container[Node], start: Node) -> None:
         """`start` is the first node after the last barrier before the norm."""
         self.norm, self.refused, self.start = norm, refused, start
-        self.x = norm.reduction if norm.is_rotation else next(filter(is_tensor, norm.reduction.all_input_nodes))
+        self.x = norm.x
         self.descendants = Descendants(norm.reduction, self.x, self.may_take)
         self.after, self.products = list(self.descendants.members), dict[Node, Node | None]()
         # The smallest part of a `cat` is a norm's input too, as the text tokens are beside an image's.

@@ -21,11 +21,10 @@ from ..tracing.trace import Trace, autocast_to
 from ..tracing.views import ANY_SIZE, Source, ViewStep
 from .dry_run import Layout
 from .examples import elements_of, hint, is_dtensor, is_tensor, tensors_of, value_of
-from .graph_nodes import OURS, facts, is_barrier, is_view, name_of
+from .graph_nodes import OURS, facts, is_barrier, is_matrix_product, is_view, name_of
 from .regions import Region
 
 KEPT_METADATA = ("custom", "nn_module_stack", "stack_trace")
-MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 ANY_LAYOUT_VIEWS = {"permute", "transpose", "reshape", "flatten"}  # Unlike `view`, these work whatever the strides are.
 
 
@@ -55,7 +54,7 @@ def hides_its_layout(node: Node) -> bool:
         result = layout_of(value_of(user))
         if known.ops == ("convolution",):
             return result.strides[1] == 1 < result.shape[1]
-        if MATRIX_PRODUCTS.intersection(known.ops):
+        if is_matrix_product(user):
             return not known.written and list(result.strides) == sorted(result.strides, reverse=True)
         return ANY_LAYOUT_VIEWS.issuperset(known.ops) and hides_its_layout(user)
 

@@ -17,7 +17,7 @@ def chosen_layouts(
     """Returns the operands in memory, and each example of a result with the order that it gets in place of its own.
 
     The kernels take any strides, so nothing that is in memory already is copied. Whatever lay as the first full-size
-    operand does in eager torch lies as it does here.
+    operand does in eager torch lies as it does here. But dense rows stay dense, since a GEMM would copy any others.
     """
     graph = parts.V.graph
     examples = [node.meta["val"] for node in graph.current_node.args[0]]
@@ -52,7 +52,7 @@ def chosen_layouts(
         if order is None or example.dim() != lead.dim():
             return None
         own, eager = axes(order_of(example.stride()), example), axes(order_of(lead.stride()), lead)
-        follows = len(own) == len(eager) and (formula.groups or own == eager)
+        follows = len(own) == len(eager) and (formula.groups or (own == eager and own[:1] != [lead.dim() - 1]))
         return order if follows and own != axes(order, lead) else None
 
     def in_memory(index: int) -> Any:

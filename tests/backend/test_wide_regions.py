@@ -125,3 +125,14 @@ def test_the_sweep_notices_a_wrong_result(monkeypatch):
     monkeypatch.setattr(sweep_models, "fuse_module", with_a_fault)
     assert len(TINY_MODELS) >= 40
     assert "output is off" in sweep_models.run_trial("llama", "inference", "cpu", "eager").problem
+
+
+def test_a_slice_of_a_dynamic_shape_is_no_barrier(device):
+    tensors = randn(2, 3, 5, 32, device=device, dtype=FP32).unbind()
+
+    def function(x, residual):
+        return rms(total := x + residual), total
+
+    actual = torch.compile(function, backend=fusing_backend(formulas := []), dynamic=True)(*tensors)
+    assert_near(actual, function(*tensors), 1e-5)
+    assert [formula.result_count for formula in formulas] == [2]
