@@ -25,10 +25,12 @@ from .latency import wall_time
 from .library_models import LIBRARY_WORKLOADS
 from .model_zoo import WORKLOADS as OWN_WORKLOADS
 from .model_zoo import Backend, Workload
+from .other_models import OTHER_WORKLOADS
 from .report import times_table
 from .turns import Measurement, workers
 
-WORKLOADS = OWN_WORKLOADS | LIBRARY_WORKLOADS
+WORKLOADS = OWN_WORKLOADS | LIBRARY_WORKLOADS | OTHER_WORKLOADS
+SUITES = {"models": OWN_WORKLOADS, "library-models": LIBRARY_WORKLOADS, "other-models": OTHER_WORKLOADS}
 # Whether the model is patched, and the backend that compiles it. A patched model gives Dynamo the original's graph.
 WAYS: dict[str, tuple[bool, Backend]] = {
     "eager": (False, None),
@@ -220,12 +222,20 @@ def main() -> None:
     parser.add_argument("--match", default="", help="a regular expression that picks models")
     parser.add_argument("--kernels", action="store_true", help="list the longest kernels beside the products")
     parser.add_argument("--output", type=Path, help="a folder for the JSON; a full run goes to perf/results")
-    parser.add_argument("--libraries", action="store_true", help="time libraries' own classes, and only compiled")
+    suites = parser.add_mutually_exclusive_group()
+    for flag, suite, meaning in (
+        ("--libraries", "library-models", "libraries' own classes"),
+        ("--others", "other-models", "more of libraries' classes, for vision, audio and diffusion"),
+    ):
+        suites.add_argument(
+            flag, dest="suite", action="store_const", const=suite, help=f"time {meaning}, only compiled"
+        )
     parser.add_argument("--check-rule", action="store_true", help="also time a pass that takes every norm it can")
     parser.add_argument("--seconds", type=float, default=MOST_SECONDS, help="the most time for one model's turns")
     parser.add_argument("--at-once", type=int, default=14, help="how many models share the GPU's memory")
     arguments = parser.parse_args()
-    workloads, ways = (LIBRARY_WORKLOADS, COMPILED) if arguments.libraries else (OWN_WORKLOADS, USUAL)
+    suite = arguments.suite or "models"
+    workloads, ways = SUITES[suite], COMPILED if arguments.suite else USUAL
     ways += ("every norm",) * arguments.check_rule
     names = [name for name in workloads if re.search(arguments.match, name)]
     if not names:
@@ -244,8 +254,7 @@ def main() -> None:
                     measured.setdefault(kind, {})[name] = figures
     print(*(models_table(measured[kind], kind) for kind in TITLES if measured), sep="\n\n")
     if measured and (arguments.output or list(measured["us"]) == list(workloads)):
-        kind = "library-models" if arguments.libraries else "models"
-        print("Saved", results.save(kind, measured, arguments.output or results.FOLDER))
+        print("Saved", results.save(suite, measured, arguments.output or results.FOLDER))
     if failed := [name for name in names if name not in measured.get("us", {})]:
         raise SystemExit(f"Not measured: {'; '.join(failed)}.")
 
