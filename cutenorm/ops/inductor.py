@@ -21,10 +21,12 @@ from .wrapper_calls import Layout
 
 PARTS = {
     "ir": ("ExternKernel", "InputsKernel", "MutationOutput", "FixedLayout", "NoneLayout", "TensorBox", *LAYOUT_PARTS),
+    "codegen.wrapper": ("MemoryPlanningLine",),
     "lowering": ("register_lowering", "fallback_handler", "empty_strided"),
     "utils": ("convert_shape_to_inductor",),
     "virtualized": ("V",),
 }
+LARGE_ELEMENTS = 2**22  # From here on, an allocation takes far less time than a kernel.
 VIEW_OF_A_START = re.compile(r"^reinterpret_tensor\((\w+), [\d(), ]*, 0\)$")
 
 
@@ -67,6 +69,8 @@ def register_lowerings() -> None:
 
 
 def define_lowerings(parts: Any) -> None:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
     class Result(parts.InputsKernel):
         """A buffer that Inductor allocates, or reuses, just before the call."""
 
@@ -87,6 +91,16 @@ def define_lowerings(parts: Any) -> None:
         def should_allocate(self) -> bool:
             return True
 
+    class FreeIdleBuffers(parts.MemoryPlanningLine):
+        """Keeps Inductor from holding dead buffers across a call, for a later reuse.
+
+        It does so below its estimate of the peak, which its in-place kernels never reach. Ours need a second buffer.
+        """
+
+        def plan(self, state: Any) -> Any:
+            getattr(state, "reuse_pool", {}).clear()
+            return self
+
     class KernelCall(parts.ExternKernel):
         def __init__(self, maker: str, tensors: Sequence[Any], results: Sequence[Any], written: int = 0) -> None:
             """`maker` is a call in wrapper_calls.py. Its operation takes `tensors`, then a buffer for each result."""
@@ -96,6 +110,7 @@ def define_lowerings(parts: Any) -> None:
             self.maker, self.name = maker, parts.V.graph.register_buffer(self)
             parts.V.graph.register_operation(self)
             self.results = [Result(self, example, order) for example, order in results]
+            self.is_large = any(statically_known_true(example.numel() >= LARGE_ELEMENTS) for example, _ in results)
             self.mutation_outputs = [
                 parts.MutationOutput(nothing, each, self) for each in inputs[len(inputs) - written :]
             ]
@@ -110,6 +125,8 @@ def define_lowerings(parts: Any) -> None:
             unused = [each for each in self.results if each.get_name() in parts.V.graph.removed_buffers]
             for result in unused:  # Inductor plans no buffer that nothing reads, but the kernel writes it.
                 wrapper.writeline(wrapper.make_buffer_allocation(result))
+            if self.is_large:
+                wrapper.writeline(FreeIdleBuffers(wrapper))
             tensors, checks_overlap = [*self.inputs, *self.results], bool(self.mutation_outputs)
             wrapper.writeline(written_call(wrapper, f"cutenorm_calls.{self.maker}", tensors, checks_overlap))
             for result in unused:

@@ -239,6 +239,19 @@ def test_all_layers_read_one_copy_of_the_rotary_tables(device):
     assert len(tables) == 2 and len(set(tables[0] + tables[1])) == 2
 
 
+@pytest.mark.parametrize(("rows", "is_held"), [(2**16, False), pytest.param(64, True, marks=pytest.mark.long)])
+def test_inductor_holds_no_dead_buffer_across_a_large_norm(device, rows, is_held):
+    def layers(x, up, down):
+        for _ in range(2):
+            x = F.layer_norm(F.gelu(x @ up) @ down, (64,))
+        return x
+
+    tensors = [randn(*shape, device=device, dtype=FP32) for shape in ((rows, 64), (64, 256), (256, 64))]
+    actual, (code,) = run_and_get_code(torch.compile(layers, backend="cutenorm"), *tensors)
+    assert_near([actual], [layers(*tensors)], 1e-4)
+    assert len(re.findall(rf"empty_strided_\w+\(\({rows}, 256\)", code)) == (1 if is_held else 2)
+
+
 class Residual(torch.nn.Module):
     def __init__(self):
         super().__init__()
