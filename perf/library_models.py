@@ -22,8 +22,8 @@ def from_diffusers(kind: str, **sizes: Any) -> nn.Module:
     return getattr(diffusers, kind)(**sizes)
 
 
-def decoder_of(kind: str) -> nn.Module:
-    return from_diffusers(kind).get_submodule("decoder")
+def half_of_vae(kind: str, half: str, **sizes: Any) -> nn.Module:
+    return from_diffusers(kind, **sizes).get_submodule(half)
 
 
 def small_qwen3_with_head() -> nn.Module:
@@ -44,7 +44,8 @@ def generating(model: Any, backend: Backend) -> Any:
 
 
 def denoising(image: tuple[int, ...], text: tuple[int, ...], **others: Any) -> Inputs:
-    return {"hidden_states": noise(*image), "encoder_hidden_states": noise(*text), "timestep": torch.ones(1), **others}
+    timestep = torch.ones(image[0])
+    return {"hidden_states": noise(*image), "encoder_hidden_states": noise(*text), "timestep": timestep, **others}
 
 
 def flux_inputs() -> Inputs:
@@ -108,7 +109,7 @@ LIBRARY_WORKLOADS = {
     ),
     **{
         name + layout: Workload(
-            partial(decoder_of, kind), partial(latents, argument, shape, bool(layout)), trains=False
+            partial(half_of_vae, kind, "decoder"), partial(latents, argument, shape, bool(layout)), trains=False
         )
         for name, (kind, argument, shape) in VIDEO_VAES.items()
         for layout in ("", ", channels-last")

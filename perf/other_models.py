@@ -4,10 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from .library_models import denoising, from_diffusers, language_model
+from .library_models import denoising, from_diffusers, half_of_vae, language_model
 from .model_zoo import Inputs, Workload, noise, tokens
 
 
@@ -21,20 +20,12 @@ def model(kind: str, **sizes: Any) -> partial[nn.Module]:
     return partial(built, f"{kind}Model", f"{kind}Config", **sizes)
 
 
-def half_of_vae(kind: str, half: str, **sizes: Any) -> nn.Module:
-    return from_diffusers(kind, **sizes).get_submodule(half)
-
-
 def given(name: str, *shape: int) -> Callable[[], Inputs]:
     return lambda: {name: noise(*shape)}
 
 
 def pixels(batch: int, side: int) -> Callable[[], Inputs]:
     return given("pixel_values", batch, 3, side, side)
-
-
-def denoising_batch(image: tuple[int, ...], text: tuple[int, ...], **others: Any) -> Inputs:
-    return denoising(image, text, **others) | {"timestep": torch.ones(image[0])}
 
 
 def widths(width: int, inner: int, heads: int) -> dict[str, int]:
@@ -79,11 +70,11 @@ OTHER_WORKLOADS = {
     ),
     "SD3": Workload(
         partial(from_diffusers, "SD3Transformer2DModel", num_layers=2, **SD3),
-        lambda: denoising_batch((4, 16, 128, 128), (4, 333, 4096), pooled_projections=noise(4, 2048)),
+        lambda: denoising((4, 16, 128, 128), (4, 333, 4096), pooled_projections=noise(4, 2048)),
     ),
     "PixArt": Workload(
         partial(from_diffusers, "PixArtTransformer2DModel", num_layers=2, sample_size=64, caption_channels=4096),
-        partial(denoising_batch, (16, 4, 64, 64), (16, 120, 4096), added_cond_kwargs=NO_SIZES),
+        partial(denoising, (16, 4, 64, 64), (16, 120, 4096), added_cond_kwargs=NO_SIZES),
     ),
     "ConvNeXt, forward": Workload(CONVNEXT, pixels(128, 224), trains=False),
     "SAM's encoder": Workload(
@@ -101,7 +92,7 @@ OTHER_WORKLOADS = {
     ),
     "Sana": Workload(
         partial(from_diffusers, "SanaTransformer2DModel", num_layers=2),
-        partial(denoising_batch, (8, 32, 32, 32), (8, 300, 2304)),
+        partial(denoising, (8, 32, 32, 32), (8, 300, 2304)),
         trains=False,
     ),
     "LTX's VAE": Workload(

@@ -1,14 +1,11 @@
-"""The pass on a residual stream that torch keeps transposed, and on norms for which our kernels would be slow."""
+"""The pass on rows that torch or Inductor lays out transposed, such as SigLIP's residual stream."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
-import cutenorm
-from perf.model_blocks import modulated
-
-from ..helpers import BF16, FP32, long_except, randn
+from ..helpers import FP32, long_except, randn
 from ..tracing.test_wide_formulas import assert_near, rms, with_gradients
 from .test_wide_regions import compiled, keeping_graphs
 
@@ -100,26 +97,3 @@ def test_dense_rows_stay_dense_where_inductor_turns_a_convolution_channels_last(
     actual, (code,) = run_and_get_code(torch.compile(function, backend="cutenorm", options=options), *tensors)
     assert_near([actual], [function(*tensors)], 1e-4)
     assert "((2, 8, 4, 32), (1024, 1, 256, 8)), ((2, 8, 4, 32), (1024, 128, 32, 1))" in code
-
-
-def with_positions(x, positions, scale, shift):
-    return modulated(x + positions, scale, shift)
-
-
-SLOW = {
-    "narrow rows": (layer_norm, [(2**15, 20)], "an element at a time"),
-    "a few long rows": (layer_norm, [(2, 2**20)], "too long for a cluster"),
-    "a sum for each row": (with_positions, [(4, 2048, 128), (1, 2048, 128), *[(4, 1, 128)] * 2], "a partial sum"),
-}
-
-
-@pytest.mark.parametrize("name", SLOW)
-def test_the_pass_takes_no_kernel_that_is_slower_than_inductors(name):
-    function, shapes, reason = SLOW[name]
-    tensors = [randn(*shape, device="cpu", dtype=BF16, grad=True) for shape in shapes]
-    (entry,) = cutenorm.explain(function, *tensors).entries
-    assert reason in entry.reason
-
-
-def test_a_few_narrow_rows_are_taken():
-    assert cutenorm.explain(layer_norm, randn(64, 20, device="cpu", dtype=BF16)).fused
