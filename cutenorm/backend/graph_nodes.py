@@ -72,6 +72,13 @@ def is_matrix_product(node: Node) -> bool:
     return not MATRIX_PRODUCTS.isdisjoint(facts(node).ops)
 
 
+def is_in_order(node: Node) -> bool:
+    """Tests whether each axis lies outside the later ones in memory, gaps and repeats aside."""
+    pairs = zip(value_of(node).shape, map(hint, value_of(node).stride()), strict=True)
+    strides = [stride for size, stride in pairs if hint(size) > 1 and stride]
+    return strides == sorted(strides, reverse=True)
+
+
 def is_handover(node: Node) -> bool:
     """Tests for a barrier that turns one tensor into a DTensor, or a DTensor into a tensor or into other placements."""
     if not node.op.startswith("call") or not node.args or not is_tensor(node) or not is_tensor(node.args[0]):

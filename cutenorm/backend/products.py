@@ -104,8 +104,7 @@ def add_in_gemm(product: Node, stream: Node) -> None:
 
 def rewrite_products(norms: Sequence[Norm]) -> None:
     for norm in (each for each in norms if not facts(each.reduction).in_groups):
-        x = norm.x
-        for product in dict.fromkeys(filter(is_plain_product, steps_before(x))):
+        for product in dict.fromkeys(filter(is_plain_product, steps_before(norm.x))):
             if pays_to_split(product):
                 split_in_two(product)
             elif statically_known_true(row_count(product) >= FEWEST_ADDED_ROWS) and (stream := dead_stream(product)):

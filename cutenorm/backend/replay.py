@@ -21,7 +21,7 @@ from ..tracing.trace import Trace, autocast_to
 from ..tracing.views import ANY_SIZE, Source, ViewStep
 from .dry_run import Layout
 from .examples import elements_of, hint, is_dtensor, is_tensor, tensors_of, value_of
-from .graph_nodes import OURS, facts, is_barrier, is_matrix_product, is_view, name_of
+from .graph_nodes import OURS, facts, is_barrier, is_in_order, is_matrix_product, is_view, name_of
 from .regions import Region
 
 KEPT_METADATA = ("custom", "nn_module_stack", "stack_trace")
@@ -51,11 +51,11 @@ def hides_its_layout(node: Node) -> bool:
         known = facts(user)
         if not known.ops or not is_tensor(user) or is_barrier(user):
             return False
-        result = layout_of(value_of(user))
         if known.ops == ("convolution",):
+            result = layout_of(value_of(user))
             return result.strides[1] == 1 < result.shape[1]
         if is_matrix_product(user):
-            return not known.written and list(result.strides) == sorted(result.strides, reverse=True)
+            return not known.written and is_in_order(user)
         return ANY_LAYOUT_VIEWS.issuperset(known.ops) and hides_its_layout(user)
 
     return all(map(is_indifferent, node.users))

@@ -41,5 +41,5 @@ def refuse_slow_plan(operation: Operation, tensors: Sequence[Strided], target: T
     """Small tensors pass, since only a launch's latency counts for them."""
     if max(math.prod(each.shape) for each in tensors) > FEW_ELEMENTS:
         for launch in operation.schedule(tensors, Recorder(target)).launches:
-            for fault in faults_of(launch):
+            if fault := next(faults_of(launch), None):
                 raise FusionError(fault)

@@ -11,17 +11,10 @@ from torch.fx import Node
 
 from .editing import insert_before
 from .examples import fake_mode_of, hint, is_ever_written, is_plain, is_tensor, tensors_of, value_of
-from .graph_nodes import facts, is_barrier, is_matrix_product, is_view, obstacle_in
+from .graph_nodes import facts, is_barrier, is_in_order, is_matrix_product, is_view, obstacle_in
 from .norms import Norm
 
 FEWEST_NORMS = 2  # One norm's kernel transposes its rows once in any case.
-
-
-def is_in_order(node: Node) -> bool:
-    """Tests whether each axis lies outside the later ones in memory, gaps and repeats aside."""
-    pairs = zip(value_of(node).shape, map(hint, value_of(node).stride()), strict=True)
-    strides = [stride for size, stride in pairs if hint(size) > 1 and stride]
-    return strides == sorted(strides, reverse=True)
 
 
 def only_reads_values(node: Node) -> bool:

@@ -16,6 +16,7 @@ from ..cubins.hashes import package_hash
 from ..formula.text import from_text
 from ..torch_private import inductor
 from .inductor_layouts import LAYOUT_PARTS, chosen_layouts
+from .inductor_padding import extend_inductors_search
 from .library import in_formula_order, ops
 from .wrapper_calls import Layout
 
@@ -66,6 +67,7 @@ def register_lowerings() -> None:
     found = {name: inductor(f"{module}:{name}") for module, names in PARTS.items() for name in names}
     if all(part is not None for part in found.values()):
         define_lowerings(SimpleNamespace(**found))
+        extend_inductors_search()
 
 
 def define_lowerings(parts: Any) -> None:
