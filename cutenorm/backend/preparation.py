@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, has_static_value
 
 from .assignments import join_assignments
 from .dtensors import add_as_dtensors
 from .editing import compute_example, insert_before
-from .examples import is_ever_written, is_plain, is_tensor, tensors_of, value_of
+from .examples import aliases, is_ever_written, is_plain, is_tensor, tensors_of, value_of
 from .graph_nodes import OURS, facts, is_barrier, is_inlined_cast, is_view, readers_of
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -56,12 +56,21 @@ def fold_sizes(graph: Graph) -> None:
             graph.erase_node(node)
 
 
+def views_of(node: Node) -> list[Node]:
+    """Returns its views, each before its own. One whose place depends on data cannot be computed a second time."""
+    views = [each for each in node.users if is_view(each) and not has_free_unbacked_symbols(value_of(each))]
+    return [each for view in views if view.args[0] is node for each in (view, *views_of(view))]
+
+
 def drop_idle_steps(graph: Graph) -> None:
     """Removes the steps that return their input. A tensor with two names would be read twice."""
     for node in [each for each in graph.nodes if is_view(each)]:
         if facts(node).is_idle or value_of(node) is value_of(node.args[0]):
+            views_of_a_copy = [] if aliases(node, node.args[0]) else views_of(node)
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+            for view in views_of_a_copy:
+                compute_example(view, any(each.requires_grad for each in tensors_of(view)))
 
 
 def only_repeats(node: Any) -> bool:

@@ -131,16 +131,19 @@ class Neighbourhood:
         return node < self.norm.reduction and transposes_a_part(node)
 
     def with_shared_views(self, region: Region) -> Region:
-        """Borrows the views by which several of a region's inputs come from one tensor."""
-        chains, borrowed = (
-            [view_chain(each) for each in region.inputs if 4 * elements_of(each) >= self.size],
-            set[Node](),
-        )
+        """Borrows the views by which several of a region's inputs come from one tensor.
+
+        A `split` counts only if the region reads all its parts. We would fill the others' gradients with zeros.
+        """
+        chains = [view_chain(each) for each in region.inputs if 4 * elements_of(each) >= self.size]
+        borrowed = set[Node]()
         for source in {chain[0] for chain in chains}:
             alike = [chain for chain in chains if chain[0] is source]
             own = {view for chain in alike for view in chain if not all(view in other for other in alike)}
-            if all(view >= self.start and self.may_take(view) for view in own):
-                borrowed |= own
+            splits = {base for view in own for base in view.all_input_nodes[:1] if not is_tensor(base)}
+            is_whole = all(len(own.intersection(each.users)) == len(tensors_of(each)) for each in splits)
+            if is_whole and all(is_view(each) and each >= self.start and self.may_take(each) for each in own | splits):
+                borrowed |= own | splits
         return Region(region.nodes, tuple(sorted(borrowed)))
 
     def is_large(self, node: Node) -> bool:

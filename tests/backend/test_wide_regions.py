@@ -136,3 +136,26 @@ def test_a_slice_of_a_dynamic_shape_is_no_barrier(device):
     actual = torch.compile(function, backend=fusing_backend(formulas := []), dynamic=True)(*tensors)
     assert_near(actual, function(*tensors), 1e-5)
     assert [formula.result_count for formula in formulas] == [2]
+
+
+def test_the_views_of_a_dropout_that_is_off_stay_views(device):
+    def function(x, text, matrix):
+        part = F.dropout(torch.cat([text, x], 1) @ matrix, 0.1, training=False)[:, text.size(1) :]
+        return rms(total := x + part) @ matrix, total
+
+    tensors = [randn(*shape, device=device, dtype=FP32, grad=True) for shape in ((2, 5, 64), (2, 3, 64), (64, 64))]
+    run = torch.compile(function, backend=fusing_backend(formulas := []), fullgraph=True, dynamic=True)
+    assert_near(with_gradients(run, tensors), with_gradients(function, tensors), 1e-4)
+    assert len(formulas) == 1
+
+
+@pytest.mark.parametrize("sizes", [(3, 5), (3, 5, 4)])
+def test_the_parts_of_a_split_share_a_gradient_only_if_the_kernel_reads_them_all(device, sizes):
+    def function(joint, text, x):
+        first, second, *rest = joint.split(sizes, 1)
+        return torch.cat([rms(text + first), rms(x + second)], 1), *(each.cumsum(1) for each in rest)
+
+    tensors = [randn(2, tokens, 64, device=device, dtype=FP32, grad=True) for tokens in (sum(sizes), 3, 5)]
+    run = torch.compile(function, backend=keeping_graphs(graphs := [], formulas := []), fullgraph=True)
+    assert_near(with_gradients(run, tensors), with_gradients(function, tensors), 1e-4)
+    assert len(formulas) == 1 and len(graphs[0].find_nodes(op="call_method", target="split")) == len(sizes) - 2
