@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache, partial, wraps
 from operator import attrgetter
 from pkgutil import resolve_name
 from threading import current_thread, get_ident, main_thread
@@ -174,6 +174,8 @@ DispatchMode = required("torch.utils._python_dispatch:TorchDispatchMode")
 tree_flatten = required("torch.utils._pytree:tree_flatten")
 tree_map_only = required("torch.utils._pytree:tree_map_only")
 DYNAMO_REGISTRY = "torch._dynamo.backends.registry"
+is_dense = find("torch._prims_common:is_non_overlapping_and_dense_or_false", lambda tensor: False)
+PARTITIONER = "torch._functorch.partitioners"  # It splits a traced training step into a forward and a backward.
 INDUCTOR = "torch._inductor"
 
 
@@ -240,19 +242,23 @@ def inductor_compiler(mode: str | None, options: dict[str, Any] | None) -> Any:
     return required("torch:_TorchCompileInductorWrapper")(mode, options, None)
 
 
+def wrap(home: str, name: str, wrapper: Callable[..., Any]) -> bool:
+    """Sends each call of a private function to `wrapper`, which gets the function first. Returns whether it exists."""
+    if (original := getattr(owner := find(home), name, None)) is None:
+        return False
+    setattr(owner, name, wraps(original)(lambda *arguments, **keywords: wrapper(original, *arguments, **keywords)))
+    return True
+
+
 def call_before_autograd_traces(function: Callable[[torch.nn.Module], None]) -> bool:
     """Has torch 2.11's AOTAutograd call `function` on each module that its cache lacks. Returns whether it can."""
-    home = find("torch._functorch.aot_autograd")
-    if (original := getattr(home, "create_aot_state", None)) is None:
-        return False
 
-    def create_aot_state(stack: Any, flat_fn: Any, *arguments: Any, **keywords: Any) -> Any:
+    def create_state(original: Callable[..., Any], stack: Any, flat_fn: Any, *arguments: Any, **keywords: Any) -> Any:
         if isinstance(module := getattr(flat_fn, "__wrapped__", None), torch.nn.Module):
             function(module)
         return original(stack, flat_fn, *arguments, **keywords)
 
-    home.create_aot_state = create_aot_state
-    return True
+    return wrap("torch._functorch.aot_autograd", "create_aot_state", create_state)
 
 
 def frame_locals() -> dict[str, Any]:

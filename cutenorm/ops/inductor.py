@@ -17,6 +17,7 @@ from ..formula.text import from_text
 from ..torch_private import inductor
 from .inductor_layouts import LAYOUT_PARTS, chosen_layouts
 from .inductor_padding import extend_inductors_search
+from .inductor_saving import correct_what_is_saved
 from .library import in_formula_order, ops
 from .wrapper_calls import Layout
 
@@ -68,6 +69,7 @@ def register_lowerings() -> None:
     if all(part is not None for part in found.values()):
         define_lowerings(SimpleNamespace(**found))
         extend_inductors_search()
+        correct_what_is_saved()
 
 
 def define_lowerings(parts: Any) -> None:

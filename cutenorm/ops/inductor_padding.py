@@ -4,28 +4,21 @@ Inductor pads nothing that leads to a convolution, but its search stops at a cus
 padded, and so could not overwrite its scores, which raised the peak memory by 29%.
 """
 
-import operator
-from functools import wraps
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from ..torch_private import inductor
-from .library import ops
+from ..torch_private import INDUCTOR, wrap
+from .library import is_formula, is_formulas_result
 
 CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
 
 
-def is_formula(node: Any) -> bool:
-    return node.target is ops._evaluate.default
-
-
 def passes_density_on(node: Node) -> bool:
     """Tests for a node that Inductor's search crosses, or would cross if our op were a norm of its own."""
-    if node.target is operator.getitem:
-        return is_formula(node.args[0])
-    return hasattr(node.target, "tags") and torch.Tag.reduction not in node.target.tags
+    return is_formulas_result(node) or (hasattr(node.target, "tags") and torch.Tag.reduction not in node.target.tags)
 
 
 def mark_dense_operands(graph: Graph) -> None:
@@ -39,13 +32,8 @@ def mark_dense_operands(graph: Graph) -> None:
 
 
 def extend_inductors_search() -> None:
-    home = inductor("graph:")
-    if (original := getattr(home, "mark_nodes_dislike_padding", None)) is None:
-        return
-
-    @wraps(original)
-    def mark_nodes(graph: Graph, *arguments: Any, **keywords: Any) -> Any:
+    def mark_nodes(original: Callable[..., Any], graph: Graph, *arguments: Any, **keywords: Any) -> Any:
         mark_dense_operands(graph)
         return original(graph, *arguments, **keywords)
 
-    home.mark_nodes_dislike_padding = mark_nodes
+    wrap(f"{INDUCTOR}.graph:", "mark_nodes_dislike_padding", mark_nodes)

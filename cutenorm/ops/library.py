@@ -5,6 +5,7 @@ exported programs, and may only ever gain arguments that have defaults.
 """
 
 import importlib
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -79,3 +80,12 @@ def define_composite(name: str, signature: str, function: Callable[..., Any]) ->
 
 define("_evaluate", SIGNATURE, evaluate, evaluate_fake, any_strides=True)  # see inductor_layouts.py
 define("_evaluate_into", INTO_SIGNATURE, evaluate_into, evaluate_into_fake)
+
+
+def is_formula(node: Any) -> bool:
+    """Tests whether a node of an ATen graph calls our op."""
+    return node.target is ops._evaluate.default
+
+
+def is_formulas_result(node: Any) -> bool:
+    return node.target is operator.getitem and is_formula(node.args[0])
