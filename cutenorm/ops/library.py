@@ -63,7 +63,7 @@ def evaluate_into_fake(inputs: list[Tensor], destinations: list[Tensor], sources
 def define(
     name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], any_strides: bool = False
 ) -> None:
-    tags = [torch.Tag.pt2_compliant_tag] + ([] if any_strides else [torch.Tag.needs_exact_strides])
+    tags = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout if any_strides else torch.Tag.needs_exact_strides]
     library.define(name + signature, tags=tags)
     for device in ("CUDA", "CPU"):
         library.impl(name, kernel, device)

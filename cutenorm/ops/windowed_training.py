@@ -19,6 +19,7 @@ from ..formula.graph import Broadcast, Node, operand, substituted
 from ..formula.windows import Cuts, Window, WindowMap, tensor_count, view_of, window_shape
 from .checks import holds
 from .evaluation import Evaluation
+from .folding import folded
 from .training import GradientCall, InputKind, Training, picker, refuse_table_gradients, spans_of
 from .windowed import without_windows
 
@@ -35,20 +36,6 @@ def renumbered(windows: Sequence[Window]) -> tuple[tuple[Window, ...], list[int]
 def with_windows(formula: Formula, windows: WindowMap) -> Formula:
     is_plain = all(side == tuple(map(Window, range(len(side)))) for side in windows[:2])
     return formula if is_plain else replace(formula, windows=windows)
-
-
-def folded(gradient: Tensor, inside: Cuts) -> Tensor:
-    """Adds the gradients of repeated entries to those of the edges that they repeat."""
-    total = torch.empty_like(gradient)  # No kernel reads what lies outside.
-    view_of(total, inside[:1]).copy_(view_of(gradient, inside[:1]))
-    for count, (axis, start, stop, size, _) in enumerate(inside):
-        source, target = (view_of(each, inside[:count]) for each in (total if count else gradient, total))
-        for edge, first, length in ((start, 0, start), (stop - 1, stop, size - stop)):
-            repeated = source.narrow(axis, first, length)
-            # torch's sum over so short an axis takes up to four times as long as the adds.
-            for term in [repeated.sum(axis)] if length > 2 else [repeated.select(axis, at) for at in range(length)]:
-                target.select(axis, edge).add_(term)
-    return total
 
 
 def scattered(gradient: Tensor, table: Tensor, index: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 from perf.model_blocks import rotate_half
 from scripts import sweep_models
@@ -46,6 +47,14 @@ def test_the_streams_of_a_hyper_connection_are_mixed_in_the_kernel(device, dynam
     actual = with_gradients(torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic), tensors)
     assert_near(actual, with_gradients(function, tensors), 1e-5)
     assert not graphs[0].find_nodes(op="call_function", target=operator.matmul)
+
+
+def test_a_repeated_pads_gradients_are_folded_in_one_op(device):
+    function, tensors = case("repeated_pad", device, FP32)
+    run = torch.compile(function, backend="cutenorm", fullgraph=True)
+    actual, (_, backward) = run_and_get_code(with_gradients, run, tensors)
+    assert_near(actual, with_gradients(function, tensors), 1e-4)
+    assert "cutenorm._fold" in backward
 
 
 @pytest.mark.parametrize("is_transposed", [True, False])
