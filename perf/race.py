@@ -146,7 +146,8 @@ class Heat:
         calls: dict[str, Sequence[Any]] = {"no norm": [each.detach for each in written]}
         for name in (each for each in (OURS, "compile") if each in self.forwards):
             calls[name] = [prepared(name, self.case, self.forwards[name], tensors) for tensors in sets]
-        return {name: round(layer_time(each, written), 3) for name, each in calls.items()}
+        rounds = [{name: layer_time(each, written) for name, each in calls.items()} for _ in range(ROUNDS)]
+        return {name: round(min(each[name] for each in rounds), 3) for name in calls}
 
 
 def prepare_share(cases: Sequence[Case | Block], names: Sequence[str]) -> Measurement:
