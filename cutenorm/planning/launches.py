@@ -12,6 +12,7 @@ from ..formula.graph import Broadcast
 from ..formula.text import to_text
 from ..specs.rows import VECTOR_BYTES, Access, NormSpec, Operand, Role, TransposeSpec
 from ..specs.tiling import ForwardTiling, Tiling, Variant, ceil_div, transpose_lead, transpose_side, vector_size_of
+from ..tuning.counts import row_bytes
 from ..tuning.occupancy import block_limit, is_plain_after_gemms, limiting_shared_memory
 from .axes import MergedAxes, Strided, View
 from .device import Device
@@ -20,6 +21,7 @@ from .device import Device
 GENERAL_AXES = 4
 MOST_SHORT_ROWS = 2**30  # Kernels count some way past the last row.
 MAX_GRID = 2**31 - 1
+ROTATED_BYTES, FEWEST_ROTATING_BLOCKS = 64 * 1024, 4  # These are on one SM at a time.
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,16 @@ def norm_variant(formula: Formula, width: int, axes: MergedAxes, device: Device)
     return variant, variant.tiling, axes if variant == fastest else padded
 
 
+def rotation_limit(spec: NormSpec, tiling: ForwardTiling) -> int | None:
+    """Returns the most blocks that may share an SM where a formula rotates many rows, and has no norm.
+
+    With no reduction to wait for, it has too many reads in flight: Llama's took 1.06, and 1.03 with this limit.
+    """
+    if spec.rounds or not pairings(spec.formula) or not tiling.stages:
+        return None
+    return max(FEWEST_ROTATING_BLOCKS, ROTATED_BYTES // (row_bytes(spec) * tiling.tile_rows))
+
+
 def forward_schedule(
     formula: Formula, tensors: Sequence[Strided], shape: Sequence[int], values: Mapping[str, float], device: Device
 ) -> Schedule:
@@ -148,9 +160,10 @@ def forward_schedule(
     variant, tiling, axes = norm_variant(formula, int(shape[-1]), axes, device)
     blocks = ceil_div(axes.rows, tiling.tile_rows) * tiling.cluster
     limit = fitting = ceil_div(device.resident_clusters(variant) * tiling.cluster, device.multiprocessors)
-    assert isinstance(tiling, ForwardTiling)
+    assert isinstance(tiling, ForwardTiling) and isinstance(variant.spec, NormSpec)
     if device.target.throttled:
         limit = int(block_limit(tiling, blocks, fitting, device.multiprocessors))
+        limit = min(limit, rotation_limit(variant.spec, tiling) or limit)
     shared_memory = limiting_shared_memory(limit, device.target) if limit < fitting else 0
     values = {
         **axes.values(),

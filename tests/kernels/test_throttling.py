@@ -18,6 +18,7 @@ from cutenorm.tuning.pace import SHARE, Memory
 from perf.busy_card import time_beside
 from perf.cases import Case
 from perf.contenders import call_of, variants_of
+from perf.model_blocks import ModelBlock
 
 from ..helpers import BF16, inputs, run
 
@@ -30,11 +31,11 @@ def throttled_card():
         pytest.skip("kernels hold no reads back on this card")
 
 
-def launches_of(call):
+def launches_of(call, fitting=2):
     launches, real = [], Evaluation.schedule
     spy = mock.patch.object(Evaluation, "schedule", lambda *arguments: launches.extend(real(*arguments).launches))
     with spy, execution.recording(Target.named("sm_90")) as card:
-        card.memory, card.multiprocessors, card.resident_clusters = H200, 132, lambda *_: 2 * 132
+        card.memory, card.multiprocessors, card.resident_clusters = H200, 132, lambda *_: fitting * 132
         call()
     return launches
 
@@ -152,3 +153,11 @@ def test_unused_shared_memory_gives_each_limit_on_the_blocks():
 def test_blocks_are_spread_evenly_where_two_launches_do_not_fit(op, rows, wanted):
     (variant,) = variants_of(Case(op, rows, 4096), Target.named("sm_90"))
     assert block_limit(variant.tiling, rows, fitting=8, multiprocessors=132) == wanted
+
+
+@pytest.mark.parametrize(
+    ("op", "tokens", "limit"), [("lone_rope", 2048, 8), ("lone_rope", 2, 0), ("across_heads", 2048, 0)]
+)
+def test_only_a_large_rotation_with_no_norm_has_few_blocks_on_an_sm(op, tokens, limit):
+    (launch,) = launches_of(call_of(ModelBlock(op, (4, tokens, 32, 128)), "meta"), fitting=16)
+    assert launch.shared_memory == (limit and limiting_shared_memory(limit, launch.variant.target))
