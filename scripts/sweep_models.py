@@ -94,7 +94,7 @@ def results_of(run: Callable[..., Any], model: nn.Module, inputs: Inputs, autoca
     return [y.detach(), torch.cat([each.flatten() for each in gradients])]
 
 
-def run_trial(name: str, mode: str, device: str, compiler: str) -> Trial:
+def run_trial(name: str, mode: str, device: str, compiler: str, dynamic: bool | None = None) -> Trial:
     outcomes: list[Outcome] = []
 
     def backend(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Any:
@@ -110,7 +110,7 @@ def run_trial(name: str, mode: str, device: str, compiler: str) -> Trial:
         wanted = results_of(exact, exact, inputs, autocast=False)
         theirs = results_of(eager, eager, inputs, autocast=True) if mode == "autocast" else wanted
         try:
-            actual = results_of(torch.compile(ours, backend=backend), ours, inputs, mode == "autocast")
+            actual = results_of(torch.compile(ours, backend=backend, dynamic=dynamic), ours, inputs, mode == "autocast")
         except Exception as error:
             return Trial(name, mode, outcomes, f"{type(error).__name__}: {error}"[:600])
     for what, own, other, right in zip(("output", "gradient"), actual, theirs, wanted, strict=False):
@@ -131,13 +131,14 @@ def main() -> None:
     parser.add_argument("--match", default="", help="a regular expression that picks models")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--compiler", choices=("inductor", "aot_eager", "eager"), default="aot_eager")
+    parser.add_argument("--dynamic", action="store_true", default=None, help="compile with dynamic shapes")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--verbose", action="store_true", help="list every norm")
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     jobs = [(name, mode) for name in TINY_MODELS if re.search(arguments.match, name) for mode in arguments.modes]
     with ProcessPoolExecutor(arguments.workers, get_context("spawn")) as pool:
-        futures = [pool.submit(run_trial, *job, device, arguments.compiler) for job in jobs]
+        futures = [pool.submit(run_trial, *job, device, arguments.compiler, arguments.dynamic) for job in jobs]
         trials = [
             Trial(*job, problem=f"eager torch raised {future.exception()!r}") if future.exception() else future.result()
             for job, future in zip(jobs, tqdm(futures, unit="trial", disable=None), strict=True)

@@ -1,6 +1,7 @@
 """Shows a region of Dynamo's graph to the recogniser, and puts the formula's op in its place."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value, statically_known_true
 
 from ..formula.text import from_text
 from ..ops.dropout import draw_keys
@@ -72,6 +73,7 @@ class Replay:
 
     def __init__(self, region: Region) -> None:
         self.region, self.factors = region, dict[Any, int]()
+        self.sizes_by_hint = defaultdict[int, list[torch.SymInt]](list)
         reduced = [
             value_of(next(filter(is_tensor, node.all_input_nodes))).shape[axis]
             for node in region.steps
@@ -86,11 +88,17 @@ class Replay:
     def is_fixed(self, size: Any) -> bool:
         return has_static_value(size) or size.node.expr.subs(self.widths).is_number
 
+    def first_equal_to(self, size: torch.SymInt) -> torch.SymInt:
+        """Two expressions, such as a convolution's height and its input's, may be equal only by a guard."""
+        alike = self.sizes_by_hint[hint(size)]
+        alike.append(size)
+        return next((each for each in alike if statically_known_true(each == size)), size)
+
     def traced_size(self, size: Any) -> int:
         if self.is_fixed(size):
             return int(size) if has_static_value(size) else hint(size)
         total = 1
-        for factor, power in size.node.expr.subs(self.widths).as_powers_dict().items():
+        for factor, power in self.first_equal_to(size).node.expr.subs(self.widths).as_powers_dict().items():
             value = factor if factor.is_number else self.factors.setdefault(factor, ANY_SIZE * (1 + len(self.factors)))
             total *= value**power
         return int(total)

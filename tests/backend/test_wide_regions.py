@@ -168,3 +168,16 @@ def test_the_parts_of_a_split_share_a_gradient_only_if_the_kernel_reads_them_all
     run = torch.compile(function, backend=keeping_graphs(graphs := [], formulas := []), fullgraph=True)
     assert_near(with_gradients(run, tensors), with_gradients(function, tensors), 1e-4)
     assert len(formulas) == 1 and len(graphs[0].find_nodes(op="call_method", target="split")) == len(sizes) - 2
+
+
+def test_two_sizes_that_a_guard_makes_equal_are_one_size(device):
+    def function(x, table):
+        return rms(x[:, ::2] + table[::3])
+
+    run = torch.compile(function, backend=fusing_backend(formulas := []), fullgraph=True, dynamic=True)
+    for tokens in (5, 7):
+        tensors = [
+            randn(*shape, device=device, dtype=FP32, grad=True) for shape in ((2, 2 * tokens, 64), (3 * tokens, 64))
+        ]
+        assert_near(with_gradients(run, tensors), with_gradients(function, tensors), 1e-4)
+    assert len(formulas) == 1
