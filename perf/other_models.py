@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
-from .library_models import denoising, from_diffusers, half_of_vae, language_model
-from .model_zoo import Inputs, Workload, noise, tokens
+from .library_models import denoising, from_diffusers, half_of_vae, language_model, latents
+from .model_zoo import Inputs, Workload, from_timm, noise, tokens
 
 
 def built(kind: str, config: str, part: str = "", **sizes: Any) -> nn.Module:
@@ -28,6 +29,10 @@ def pixels(batch: int, side: int) -> Callable[[], Inputs]:
     return given("pixel_values", batch, 3, side, side)
 
 
+def unet_inputs() -> Inputs:
+    return {"sample": noise(16, 4, 64, 64), "timestep": torch.ones(16), "encoder_hidden_states": noise(16, 77, 768)}
+
+
 def widths(width: int, inner: int, heads: int) -> dict[str, int]:
     return {"hidden_size": width, "intermediate_size": inner, "num_attention_heads": heads, "num_hidden_layers": 2}
 
@@ -44,6 +49,23 @@ T5: dict[str, Any] = {
 AUDIO_FEATURES = {"conv_dim": (512,) * 4, "conv_stride": (5, 2, 2, 2), "conv_kernel": (10, 3, 3, 3)}
 SD3 = {"num_attention_heads": 24, "caption_projection_dim": 1536, "qk_norm": "rms_norm"}
 COGVIDEOX_VAE = {"down_block_types": ("CogVideoXDownBlock3D",) * 2, "up_block_types": ("CogVideoXUpBlock3D",) * 2}
+TWO_STAGES = {"embed_dim": 128, "drop_path_rate": 0.0}
+SWIN_V2 = {"depths": [2, 1], "num_heads": [4, 8], "image_size": 256, "window_size": 8}
+UNET = {
+    "block_out_channels": (320, 640),
+    "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+    "up_block_types": ("UpBlock2D",) * 2,
+    "mid_block_type": None,
+    "layers_per_block": 1,
+    "cross_attention_dim": 768,
+}
+HUNYUAN_VAE = {
+    "block_out_channels": (128, 256),
+    "down_block_types": ("HunyuanVideoDownBlock3D",) * 2,
+    "up_block_types": ("HunyuanVideoUpBlock3D",) * 2,
+    "mid_block_add_attention": False,
+    "layers_per_block": 1,
+}
 NO_SIZES = {"resolution": None, "aspect_ratio": None}
 OTHER_WORKLOADS = {
     "SigLIP": Workload(
@@ -75,6 +97,35 @@ OTHER_WORKLOADS = {
     "PixArt": Workload(
         partial(from_diffusers, "PixArtTransformer2DModel", num_layers=2, sample_size=64, caption_channels=4096),
         partial(denoising, (16, 4, 64, 64), (16, 120, 4096), added_cond_kwargs=NO_SIZES),
+    ),
+    "ConvNeXt V2": Workload(
+        model("ConvNextV2", num_stages=2, hidden_sizes=[128, 256], depths=[1, 1]), pixels(128, 224)
+    ),
+    "timm's ConvNeXt": Workload(partial(from_timm, "convnext_base", depths=(1,) * 4), given("x", 128, 3, 224, 224)),
+    "Swin V2": Workload(model("Swinv2", **TWO_STAGES, **SWIN_V2), pixels(64, 256)),
+    "FocalNet": Workload(model("FocalNet", **TWO_STAGES, depths=[1, 1], hidden_sizes=[256, 512]), pixels(64, 224)),
+    "EVA-02": Workload(partial(from_timm, "eva02_base_patch14_224", depth=2), given("x", 128, 3, 224, 224)),
+    "HuBERT": Workload(
+        model("Hubert", num_hidden_layers=2, layerdrop=0.0, mask_time_prob=0.0), given("input_values", 16, 64000)
+    ),
+    "Cohere": Workload(
+        language_model("CohereConfig", 2, 4096, 14336, 32, use_qk_norm=True, num_key_value_heads=8),
+        partial(tokens, 4, 2048),
+    ),
+    "Stable Diffusion's UNet": Workload(partial(from_diffusers, "UNet2DConditionModel", **UNET), unet_inputs),
+    "LTX": Workload(
+        partial(from_diffusers, "LTXVideoTransformer3DModel", num_layers=2),
+        partial(
+            denoising, (2, 4096, 128), (2, 128, 4096), encoder_attention_mask=None, num_frames=4, height=32, width=32
+        ),
+    ),
+    "CogVideoX 2B": Workload(
+        partial(from_diffusers, "CogVideoXTransformer3DModel", num_layers=2),
+        partial(denoising, (1, 4, 16, 60, 90), (1, 226, 4096)),
+    ),
+    "HunyuanVideo's VAE, training": Workload(
+        partial(half_of_vae, "AutoencoderKLHunyuanVideo", "decoder", **HUNYUAN_VAE),
+        partial(latents, "hidden_states", (1, 16, 5, 96, 96), channels_last=True),
     ),
     "ConvNeXt, forward": Workload(CONVNEXT, pixels(128, 224), trains=False),
     "SAM's encoder": Workload(
