@@ -63,7 +63,10 @@ def views_of(node: Node) -> list[Node]:
 
 
 def drop_idle_steps(graph: Graph) -> None:
-    """Removes the steps that return their input. A tensor with two names would be read twice."""
+    """Removes the steps that return their input. A tensor with two names would be read twice.
+
+    Dynamo's example of a dropout that is off is a copy, so its views need new examples to show what they alias.
+    """
     for node in [each for each in graph.nodes if is_view(each)]:
         if facts(node).is_idle or value_of(node) is value_of(node.args[0]):
             views_of_a_copy = [] if aliases(node, node.args[0]) else views_of(node)

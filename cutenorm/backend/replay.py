@@ -89,7 +89,7 @@ class Replay:
         return has_static_value(size) or size.node.expr.subs(self.widths).is_number
 
     def first_equal_to(self, size: torch.SymInt) -> torch.SymInt:
-        """Two expressions, such as a convolution's height and its input's, may be equal only by a guard."""
+        """Returns one expression for sizes that a guard makes equal, such as a convolution's height and its input's."""
         alike = self.sizes_by_hint[hint(size)]
         alike.append(size)
         return next((each for each in alike if statically_known_true(each == size)), size)

@@ -18,7 +18,7 @@ from .library import is_formula, is_formulas_result
 IMAGE_RANK = 4
 
 
-def has_rows(node: Node) -> bool:
+def holds_rows(node: Node) -> bool:
     """Tests for an operand or a result of a formula that works along the last axis."""
     calls: list[Any] = [*filter(is_formula, node.users), *(node.args[:1] if is_formulas_result(node) else ())]
     return any(not from_text(call.args[2]).groups for call in calls)
@@ -33,10 +33,11 @@ def save_as_rows(graph: Graph, taken_for_images: Container[Node]) -> None:
     saved: Any = output.args[0]
     if not isinstance(saved, tuple | list):
         return
-    visible = [saved[index] for index in output.meta.get("user_visible_output_idxs", range(len(saved)))]
+    places = output.meta.get("user_visible_output_idxs", range(len(saved)))
+    visible = [each for place, each in enumerate(saved) if place in places]
     for node in [each for each in output.all_input_nodes if each in taken_for_images and each not in visible]:
         example = node.meta.get("val")
-        if isinstance(example, Tensor) and example.dim() == IMAGE_RANK and is_dense(example) and has_rows(node):
+        if isinstance(example, Tensor) and example.dim() == IMAGE_RANK and is_dense(example) and holds_rows(node):
             with graph.inserting_before(output), example.fake_mode:  # type: ignore[attr-defined]
                 alias = graph.call_function(torch.ops.aten.alias.default, (node,))
                 has_dense_rows = statically_known_true(example.stride(-1) == 1)

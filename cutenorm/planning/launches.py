@@ -142,7 +142,7 @@ def norm_variant(formula: Formula, width: int, axes: MergedAxes, device: Device)
 def rotation_limit(spec: NormSpec, tiling: ForwardTiling) -> int | None:
     """Returns the most blocks that may share an SM where a formula rotates many rows, and has no norm.
 
-    With no reduction to wait for, it has too many reads in flight: Llama's took 1.06, and 1.03 with this limit.
+    It waits for no reduction, and so has too many reads in flight. The limit took Llama's from 1.06 of a copy to 1.03.
     """
     if spec.rounds or not pairings(spec.formula) or not tiling.stages:
         return None
