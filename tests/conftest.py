@@ -51,6 +51,11 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
+@pytest.fixture
+def exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture(autouse=True)
 def patch_takes_small_tensors(request, monkeypatch):
     """The tests' tensors are small, so by default `patch` would train many of them with torch's kernels."""

@@ -267,8 +267,7 @@ class Residual(torch.nn.Module):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.long
-def test_group_norms_between_convolutions(device, channels_last, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_group_norms_between_convolutions(device, channels_last, exact_convolutions):
     model = Residual().to(device, memory_format=torch.channels_last if channels_last else torch.contiguous_format)
     given = [randn(*shape, device=device, dtype=FP32, grad=True) for shape in ((2, 32, 12, 10), (2, 32))]
     compiled = torch.compile(model, backend="cutenorm", fullgraph=True, options={"force_layout_optimization": True})
@@ -279,8 +278,7 @@ def test_group_norms_between_convolutions(device, channels_last, monkeypatch):
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_only_training_stores_a_convolutions_biased_result(device, training, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_only_training_stores_a_convolutions_biased_result(device, training, exact_convolutions):
     model, x = Residual().to(device), randn(2, 32, 12, 10, device=device, dtype=FP32)
 
     def block(x):

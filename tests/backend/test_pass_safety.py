@@ -229,8 +229,7 @@ def test_qwen3_keeps_all_its_launches(device, mode):
 
 
 @pytest.mark.parametrize("seed", long_except(range(4), range(40)))
-def test_random_programs_in_all_three_ways(device, seed, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_random_programs_in_all_three_ways(device, seed, exact_convolutions):
     assert fuzz_programs.check(seed, device, "aot_eager").keys() >= {"patch"}
 
 

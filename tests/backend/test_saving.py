@@ -8,19 +8,13 @@ from ..helpers import FP32, long_except, randn
 from ..tracing.test_wide_formulas import assert_near, rms, with_gradients
 from .test_streams import layer_norm
 
-pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+pytestmark = pytest.mark.usefixtures("fresh_dynamo", "exact_convolutions")
 IMAGE = 2, 32, 6, 10
 
 
-@pytest.fixture(autouse=True)
-def exact_convolutions(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-def saved_by(function, tensors, backend="cutenorm"):
+def saved_by(function, tensors):
     """Checks the compiled function against eager torch, and returns the tensors that it saves."""
-    torch.compiler.reset()
-    compiled = torch.compile(function, backend=backend, fullgraph=True, options={"force_layout_optimization": True})
+    compiled = torch.compile(function, backend="cutenorm", fullgraph=True, options={"force_layout_optimization": True})
     assert_near(with_gradients(compiled, tensors), with_gradients(function, tensors), 1e-4)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):

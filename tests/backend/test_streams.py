@@ -86,9 +86,7 @@ def test_a_restored_stream_has_its_gradients(device):
     assert_near(with_gradients(compiled(function, []), tensors), with_gradients(function, tensors), 1e-4)
 
 
-def test_dense_rows_stay_dense_where_inductor_turns_a_convolution_channels_last(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
+def test_dense_rows_stay_dense_where_inductor_turns_a_convolution_channels_last(device, exact_convolutions):
     def function(x, kernel, matrix):
         return layer_norm(F.conv2d(x, kernel)) @ matrix
 

@@ -87,8 +87,7 @@ def test_patched_and_compiled_dinov2_keeps_its_features(device):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.long
-def test_models_from_configs(device, name, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_models_from_configs(device, name, exact_convolutions):
     theirs = transformers.AutoModel.from_config(MODELS[name]()).to(device).eval()
     for key, parameter in theirs.named_parameters():
         if "norm" in key.lower():
